@@ -9,7 +9,7 @@ import timeit
 from pathlib import Path
 from typing import Any
 
-from tpu_grpo import host, process
+from tpu_grpo.system import devices, quiet
 
 PHASES = ("sample", "update", "step")
 
@@ -24,10 +24,10 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--only", choices=["short", "long"], help="one workload, and no side measurements")
     arguments = parser.parse_args()
-    arguments.dtype = arguments.dtype or ("bfloat16" if host.uses_tpu() else "float32")
-    process.quiet_libraries(verbose=False)
-    host.stay_offline(vllm=arguments.engine == "vllm")
-    host.configure_jax(1, arguments.dtype)
+    arguments.dtype = arguments.dtype or ("bfloat16" if devices.uses_tpu() else "float32")
+    quiet.quiet_libraries(verbose=False)
+    devices.stay_offline(vllm=arguments.engine == "vllm")
+    devices.configure_jax(1, arguments.dtype)
     with tempfile.TemporaryDirectory() as folder:
         results = run(folder, arguments)
     print(json.dumps(results, indent=2))

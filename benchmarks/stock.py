@@ -18,10 +18,10 @@ from tunix.rl.algorithm_config import GRPOConfig
 
 from benchmarks.ours import Ours
 from benchmarks.workload import GROUP, Workload
-from tpu_grpo import build
 from tpu_grpo.models import sharding
 from tpu_grpo.models.loading import load_model
 from tpu_grpo.rollout.padding import pad_tokens
+from tpu_grpo.trainer import build
 from tpu_grpo.update.advantages import group_advantages
 
 PAD = -1  # never a token, so that Tunix's masks are right

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from tpu_grpo import host, process
+from tpu_grpo.system import quiet
+from tpu_grpo.system.devices import stay_offline
 
 PROMPT_CAP, COMPLETION_CAP, STOCK_CHUNK = 256, 768, 128
 CASES = ("ours_short", "stock_capped", "stock_trimmed", "ours_full_length")
@@ -24,8 +25,8 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=28)
     parser.add_argument("--only", choices=CASES, nargs="+", default=CASES)
     arguments = parser.parse_args()
-    process.quiet_libraries(verbose=False)
-    host.stay_offline()
+    quiet.quiet_libraries(verbose=False)
+    stay_offline()
     from benchmarks.workload import QWEN3_1P7B
 
     results = {}
@@ -42,10 +43,10 @@ def main() -> None:
 def measure(case: str, folder: str) -> dict[str, Any]:
     """64 sequences in one micro-batch, in bfloat16 with remat."""
     from benchmarks.workload import make_workload
-    from tpu_grpo.config_file import load_config
+    from tpu_grpo.config.loading import load_config
     from tpu_grpo.deploy import compiler
     from tpu_grpo.deploy.hardware import GIB, find_slice
-    from tpu_grpo.inputs import configured_model
+    from tpu_grpo.trainer.inputs import configured_model
 
     settings = [f"model.name={folder}", "model.dtype=bfloat16", "model.remat=true"]
     settings += [f"rollout.max_prompt_tokens={PROMPT_CAP}", f"rollout.max_completion_tokens={COMPLETION_CAP}"]
@@ -104,8 +105,8 @@ def _our_flops(architecture: Any, rows: Any) -> float:
 
     import numpy as np
 
-    from tpu_grpo.build import CHUNK_TOKENS
     from tpu_grpo.models.attention import SPLASH_BLOCK
+    from tpu_grpo.trainer.build import CHUNK_TOKENS
 
     count, size = rows.tokens.shape
     block, chunk = math.gcd(size, SPLASH_BLOCK), math.gcd(size, CHUNK_TOKENS)

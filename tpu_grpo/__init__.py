@@ -15,9 +15,9 @@ _HOMES = {
     "completion_logprobs": "update.logprobs",
     "group_advantages": "update.advantages",
     "load_model": "models.loading",
-    "math_answer": "tasks.builtin_rewards",
+    "math_answer": "rewards.builtin",
     "pad_logprobs": "rollout.padding",
-    "parse_action": "agents.actions",
+    "parse_action": "episodes.actions",
     "read_recording": "agents.recording",
     "read_tasks": "tasks.reading",
 }

@@ -4,10 +4,9 @@ import argparse
 from collections.abc import Sequence
 
 import tpu_grpo
-from tpu_grpo import process
-from tpu_grpo.agents import proxy_command
-from tpu_grpo.deploy import launch_options
+from tpu_grpo.commands import launch, proxy
 from tpu_grpo.errors import InputError, RunError, memory_explained
+from tpu_grpo.system import quiet
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,13 +17,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)} (settings are written key=value, with no dashes)")
     if rest:
         arguments.words += rest
-    process.quiet_libraries(arguments.verbose)
-    from tpu_grpo import commands
-    from tpu_grpo.runs import terminal
+    quiet.quiet_libraries(arguments.verbose)
+    from tpu_grpo.commands import train
+    from tpu_grpo.system import terminal
 
     try:
         with memory_explained():
-            getattr(commands, f"run_{arguments.command}")(arguments)
+            getattr(train, f"run_{arguments.command}")(arguments)
     except (InputError, RunError) as error:
         if arguments.verbose:
             terminal.console.print_exception()
@@ -72,6 +71,6 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--quick", action="store_true", help="answer by arithmetic, without the TPU compiler")
     translate = command("translate", "Print a MaxText RL config, or its flags, as one of ours.", configured=False)
     translate.add_argument("words", nargs="+", metavar="[RL.yml] key=value", help="what you give MaxText's train_rl")
-    launch_options.add_to(command("launch", "Print the Kubernetes manifests that run a config on a GKE TPU slice."))
-    proxy_command.add_options(command("proxy", "Record the token ids of calls to a vLLM server.", configured=False))
+    launch.add_to(command("launch", "Print the Kubernetes manifests that run a config on a GKE TPU slice."))
+    proxy.add_options(command("proxy", "Record the token ids of calls to a vLLM server.", configured=False))
     return parser

@@ -12,7 +12,7 @@ from tunix.models.llama3.model import Llama3
 from tunix.rl import utils as rl_utils
 from tunix.rl.rl_cluster import Mode, RLCluster, Role, WeightPlacement
 
-from tpu_grpo.config import TRUNCATED_SAMPLING
+from tpu_grpo.config.schema import TRUNCATED_SAMPLING
 from tpu_grpo.errors import InputError
 from tpu_grpo.models import sharding
 from tpu_grpo.models.loading import architecture_of

@@ -20,8 +20,8 @@ from tests import support
 from tpu_grpo import read_recording
 from tpu_grpo.agents import serving
 from tpu_grpo.agents.proxy import Proxy
-from tpu_grpo.agents.proxy_command import upstream_client
 from tpu_grpo.agents.recording import Recorder
+from tpu_grpo.commands.proxy import upstream_client
 from tpu_grpo.errors import InputError
 
 REPLIES = Path(__file__).parent / "fixtures/vllm-replies"

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tpu_grpo import commands
-from tpu_grpo.deploy import launch_options
+from tpu_grpo.commands import launch as launch_command
+from tpu_grpo.commands import train
 from tpu_grpo.errors import InputError
 
 ROOT = Path(__file__).parents[2]
@@ -82,10 +82,10 @@ def launch(config, *words):
     """In this process, without the entry point's changes to logging and the environment."""
     parser = argparse.ArgumentParser()
     parser.add_argument("words", nargs="*")
-    launch_options.add_to(parser)
+    launch_command.add_to(parser)
     arguments = parser.parse_intermixed_args(["--image", IMAGE, *map(str, (config, *words))])
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
-        commands.run_launch(arguments)
+        train.run_launch(arguments)
     return Launched(out.getvalue(), err.getvalue())
 
 

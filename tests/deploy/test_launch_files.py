@@ -6,7 +6,7 @@ import pytest
 
 from tests import support
 from tests.deploy.launching import AWKWARD_TEXT, BUCKET, expand, launch, refusal, write
-from tpu_grpo.config_file import load_config
+from tpu_grpo.config.loading import load_config
 
 ROWS = '{"prompt": "a1=", "answer": "a"}\n{"prompt": "b2=", "answer": "bb"}\n'
 REWARD = "def score(completions):\n    return [len(text) for text in completions]\n"

@@ -6,10 +6,10 @@ import pytest
 from benchmarks.workload import QWEN3_1P7B
 from tests import support
 from tpu_grpo import cli
-from tpu_grpo.config_file import SHIPPED, load_config
+from tpu_grpo.config.loading import SHIPPED, load_config
 from tpu_grpo.deploy import compiler
 from tpu_grpo.deploy.hardware import find_slice
-from tpu_grpo.inputs import configured_model
+from tpu_grpo.trainer.inputs import configured_model
 
 QWEN3_8B = QWEN3_1P7B | {
     "hidden_size": 4096,

@@ -7,11 +7,11 @@ import pytest
 
 from tests import support, tiny
 from tpu_grpo import cli
-from tpu_grpo.config_file import load_config
+from tpu_grpo.config.loading import load_config
 from tpu_grpo.errors import InputError
-from tpu_grpo.inputs import load_inputs
 from tpu_grpo.runs.checkpoints import DamagedCheckpoint, read_record
 from tpu_grpo.runs.folder import RunFolder, claim
+from tpu_grpo.trainer.inputs import load_inputs
 
 SETTINGS = ["train.prompts_per_step=4", "rl.num_iterations=2", "run.checkpoint_every=1", "run.keep_checkpoints=3"]
 FORMAT_1 = Path(__file__).parent / "format-1"

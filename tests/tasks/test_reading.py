@@ -251,7 +251,7 @@ def test_selection_keeps_the_order_of_the_data_and_refuses_unknown_ids():
 
 def test_importing_the_package_loads_no_heavy_library():
     code = (
-        "import sys, tpu_grpo.tasks.reading, tpu_grpo.tasks.prompts, tpu_grpo.tasks.rewards;"
+        "import sys, tpu_grpo.tasks.reading, tpu_grpo.tasks.prompts, tpu_grpo.rewards.calling;"
         "print({'jax', 'torch', 'datasets', 'pyarrow', 'sympy', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

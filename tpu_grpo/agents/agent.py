@@ -16,13 +16,13 @@ from collections.abc import Callable
 from typing import Any
 
 from tpu_grpo.agents.endpoint import MAX_EMPTY_REPLIES, Endpoint, Line
-from tpu_grpo.agents.environment import task_record
 from tpu_grpo.agents.keeper import MAX_OUTPUT_BYTES
 from tpu_grpo.agents.serving import LOOPBACK
-from tpu_grpo.agents.session import EpisodeFailed, Outcome, Session
-from tpu_grpo.config import Config
+from tpu_grpo.config.schema import Config
+from tpu_grpo.episodes.environment import task_record
+from tpu_grpo.episodes.session import EpisodeFailed, Outcome, Session
 from tpu_grpo.errors import InputError, RunError
-from tpu_grpo.runs import terminal
+from tpu_grpo.system import terminal
 
 logger = logging.getLogger(__name__)
 

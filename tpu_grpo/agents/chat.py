@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from tpu_grpo.agents.serving import ApiError
-from tpu_grpo.agents.session import Reply
+from tpu_grpo.episodes.session import Reply
 from tpu_grpo.records import Message
 
 Limit = Annotated[int, Field(ge=1)]

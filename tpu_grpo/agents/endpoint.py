@@ -14,10 +14,10 @@ from starlette.routing import Route
 
 from tpu_grpo.agents import chat, distribution, serving
 from tpu_grpo.agents.serving import ApiError
-from tpu_grpo.agents.session import EpisodeFailed, Session
 from tpu_grpo.agents.tool_calls import ToolCalls
+from tpu_grpo.episodes.session import EpisodeFailed, Session
 from tpu_grpo.errors import InputError
-from tpu_grpo.runs import terminal
+from tpu_grpo.system import terminal
 
 MAX_EMPTY_REPLIES = 100
 _PROMPT_SETTINGS = ("chat_template", "chat_template_kwargs", "stop_token_ids", "ignore_eos")

@@ -19,7 +19,7 @@ from typing import Any, SupportsFloat
 
 from tpu_grpo.agents.keeper import forked, keep
 from tpu_grpo.errors import InputError
-from tpu_grpo.tasks import user_code
+from tpu_grpo.system import user_code
 
 
 def main(descriptor: int, trainer: int, agent: str | list[str]) -> None:

@@ -17,7 +17,7 @@ from tpu_grpo.agents import distribution, serving
 from tpu_grpo.agents.capture import Capture, CaptureError, capture_stream, capture_tokens, event_data, split_events
 from tpu_grpo.agents.recording import Recorder
 from tpu_grpo.agents.serving import ApiError
-from tpu_grpo.runs import terminal
+from tpu_grpo.system import terminal
 
 _PASSED_HEADERS = ("content-type", "retry-after", "x-request-id")
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tpu_grpo.config import Config
-from tpu_grpo.config_file import dump_config
+from tpu_grpo.config.loading import dump_config
+from tpu_grpo.config.schema import Config
 from tpu_grpo.deploy import local_imports
 from tpu_grpo.errors import InputError
 

@@ -14,13 +14,14 @@ from flax import nnx
 from jax.experimental import topologies
 from jax.sharding import NamedSharding, PartitionSpec
 
-from tpu_grpo import build, host
-from tpu_grpo.config import Config
+from tpu_grpo.config.schema import Config
 from tpu_grpo.deploy.hardware import Slice
 from tpu_grpo.errors import MissingExtra, RunError
 from tpu_grpo.models import sharding
 from tpu_grpo.models.architecture import Architecture
 from tpu_grpo.models.decoder import flatten
+from tpu_grpo.system.devices import uses_tpu
+from tpu_grpo.trainer import build
 from tpu_grpo.update.packing import Rows
 from tpu_grpo.update.programs import Programs
 from tpu_grpo.update.scoring import Terms
@@ -32,7 +33,7 @@ def slice_devices(target: Slice) -> Sequence[Any]:
         raise MissingExtra(
             "The TPU compiler needs x86-64 Linux and `pip install libtpu==0.0.44`. --quick needs neither."
         )
-    if not host.uses_tpu():  # libtpu's one-process lock guards chips, and there are none
+    if not uses_tpu():  # libtpu's one-process lock guards chips, and there are none
         os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
     try:
         return topologies.get_topology_desc(

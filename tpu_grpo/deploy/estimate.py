@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from tpu_grpo.config import SAMPLER_COPY_LIMIT, Config
+from tpu_grpo.config.schema import SAMPLER_COPY_LIMIT, Config
 from tpu_grpo.deploy.hardware import Slice
 from tpu_grpo.models.architecture import Architecture
 

@@ -7,13 +7,13 @@ import re
 import sys
 from pathlib import PurePosixPath
 
-from tpu_grpo.config import Config
+from tpu_grpo.config.schema import Config
 from tpu_grpo.deploy.bundle import make_bundle
 from tpu_grpo.deploy.hardware import find_slice
 from tpu_grpo.deploy.manifests import needs_pathways, to_yaml, training_manifests
 from tpu_grpo.deploy.pods import Manifest, Target
 from tpu_grpo.errors import InputError
-from tpu_grpo.runs import terminal
+from tpu_grpo.system import terminal
 
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 _ANNOTATION_BYTES = 256 << 10

@@ -8,7 +8,7 @@ import re
 
 import yaml
 
-from tpu_grpo.config import Config
+from tpu_grpo.config.schema import Config
 from tpu_grpo.deploy import jobs, pathways, pods
 from tpu_grpo.deploy.bundle import Bundle
 from tpu_grpo.deploy.pods import Manifest, Target, variables

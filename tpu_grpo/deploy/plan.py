@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 import math
 
-from tpu_grpo.config import ROW_MULTIPLE, Config
-from tpu_grpo.config_file import override
+from tpu_grpo.config.loading import override
+from tpu_grpo.config.schema import ROW_MULTIPLE, Config
 from tpu_grpo.deploy.estimate import Memory, estimate, kv_bytes_a_token
 from tpu_grpo.deploy.hardware import GIB, SLICES, Slice
 from tpu_grpo.errors import InputError

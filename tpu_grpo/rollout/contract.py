@@ -12,7 +12,7 @@ import numpy as np
 from tunix.generate.tokenizer_adapter import TokenizerAdapter
 from tunix.rl.rollout.base_rollout import RolloutConfig, RolloutOutput
 
-from tpu_grpo.config import TRUNCATED_SAMPLING
+from tpu_grpo.config.schema import TRUNCATED_SAMPLING
 from tpu_grpo.rollout.ledger import Ledger
 from tpu_grpo.rollout.padding import pad_tokens
 from tpu_grpo.rollout.requests import Request, Sample, Sampling

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from tpu_grpo.config import SAMPLER_COPY_LIMIT
+from tpu_grpo.config.schema import SAMPLER_COPY_LIMIT
 from tpu_grpo.models import softmax
 from tpu_grpo.models.decoder import Decoder, Params, Trunk, matmul
 from tpu_grpo.models.sharding import FSDP, TP, constrain

@@ -5,8 +5,8 @@ import shlex
 import sys
 from pathlib import Path
 
-from tpu_grpo import host
 from tpu_grpo.errors import MissingExtra
+from tpu_grpo.system import devices
 
 TESTED_VERSION = "0.31.0"
 
@@ -27,4 +27,4 @@ def prepare() -> None:
         raise MissingExtra(
             f"Sampling with vLLM needs the vllm extra (Linux only). Install it with:\n  {install_command()}"
         )
-    host.stay_offline(vllm=True)
+    devices.stay_offline(vllm=True)

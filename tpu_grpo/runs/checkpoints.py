@@ -17,11 +17,11 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
 
-from tpu_grpo import host, processes
-from tpu_grpo.config import Run
+from tpu_grpo.config.schema import Run
 from tpu_grpo.errors import InputError, RunError, may_pass
-from tpu_grpo.runs import storage, terminal
+from tpu_grpo.runs import storage
 from tpu_grpo.runs.folder import RunFolder
+from tpu_grpo.system import devices, hosts, terminal
 
 FORMAT_VERSION = 1
 
@@ -58,7 +58,7 @@ class Checkpoints:
         options = ocp.CheckpointManagerOptions(max_to_keep=run.keep_checkpoints, cleanup_tmp_directories=True)
         with storage.writing(folder.checkpoints):
             # Pathways' workers write plain arrays, which nothing could read back if they were labelled OCDBT.
-            arrays = {name: ocp.StandardCheckpointHandler(use_ocdbt=not host.uses_pathways()) for name in _ITEMS}
+            arrays = {name: ocp.StandardCheckpointHandler(use_ocdbt=not devices.uses_pathways()) for name in _ITEMS}
             handlers = arrays | {"progress": ocp.JsonCheckpointHandler()}
             self._manager = ocp.CheckpointManager(folder.checkpoints, options=options, item_handlers=handlers)
 
@@ -96,7 +96,7 @@ class Checkpoints:
 
     def _restore(self) -> Progress:
         folder = self._folder
-        paths, damaged = processes.on_leader(lambda: saved_steps(folder)), []
+        paths, damaged = hosts.on_leader(lambda: saved_steps(folder)), []
         if folder.leader and folder.checkpoints.exists():
             for path in folder.checkpoints.glob(f"*{ocp.utils.TMP_DIR_SUFFIX}*"):
                 terminal.warn(f"The checkpoint {path} is half-written. The run goes back to the one before.")
@@ -110,10 +110,10 @@ class Checkpoints:
                 damaged.append(path)
         if not progress.step and any(map(ocp.utils.is_checkpoint_finalized, damaged)):
             raise RunError(f"No checkpoint in {folder.checkpoints} can be read. To start again, change run.dir.")
-        processes.gather(None)  # every process has finished reading
+        hosts.gather(None)  # every process has finished reading
         for path in damaged:
             aside = path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:6]}")
-            processes.on_leader(functools.partial(path.rename, aside))
+            hosts.on_leader(functools.partial(path.rename, aside))
         return progress
 
     def _read(self, path: epath.Path) -> Progress:

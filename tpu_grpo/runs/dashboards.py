@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tpu_grpo.config import Config
+from tpu_grpo.config.schema import Config
 from tpu_grpo.errors import MissingExtra, RunError
 from tpu_grpo.runs import storage
 from tpu_grpo.runs.folder import RunFolder

@@ -8,11 +8,12 @@ from typing import Any
 
 from etils import epath
 
-from tpu_grpo.config import Config
-from tpu_grpo.config_file import dump_config, parse_config
+from tpu_grpo.config.loading import dump_config, parse_config
+from tpu_grpo.config.schema import Config
 from tpu_grpo.errors import InputError, classified
-from tpu_grpo.runs import storage, terminal
+from tpu_grpo.runs import storage
 from tpu_grpo.runs.lock import lock
+from tpu_grpo.system import terminal
 
 
 class RunFolder:

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from etils import epath
 
 from tpu_grpo.errors import InputError
-from tpu_grpo.runs import storage, terminal
+from tpu_grpo.runs import storage
+from tpu_grpo.system import terminal
 
 HEARTBEAT_SECONDS = 10.0
 _SILENT_BEATS = 3

@@ -9,13 +9,13 @@ from typing import Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from tpu_grpo.config import Config
+from tpu_grpo.config.schema import Config
 from tpu_grpo.records import Group
-from tpu_grpo.runs import terminal
 from tpu_grpo.runs.dashboards import Dashboards
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.runs.metrics import Metrics, diagnose, group_metrics, sample_records
 from tpu_grpo.runs.statistics import Evaluation
+from tpu_grpo.system import terminal
 
 _STEPS_BETWEEN_WARNINGS = 100
 

@@ -8,11 +8,12 @@ import jinja2
 import numpy as np
 from etils import epath
 
-from tpu_grpo.config_file import dump_config
-from tpu_grpo.runs import charts, storage, terminal
+from tpu_grpo.config.loading import dump_config
+from tpu_grpo.runs import charts, storage
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.runs.metrics import diagnose, mean
 from tpu_grpo.runs.statistics import Evaluation, verdict
+from tpu_grpo.system import terminal
 
 _SAMPLE_STEPS = 24
 _RECENT_STEPS = 10

@@ -15,7 +15,7 @@ from etils import epath
 from gcsfs.retry import HttpError
 
 from tpu_grpo.errors import RunError
-from tpu_grpo.runs import terminal
+from tpu_grpo.system import terminal
 
 ERRORS = (OSError, HttpError)
 """What a failed read or write raises."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Group, Task
-from tpu_grpo.tasks.user_code import describe_exception
+from tpu_grpo.system.user_code import describe_exception
 
 TRUE_REWARD = "true_reward"
 """The column that makes a task a verification."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from tpu_grpo.config import ROW_MULTIPLE
+from tpu_grpo.config.schema import ROW_MULTIPLE
 from tpu_grpo.models import sharding
 from tpu_grpo.models.decoder import Decoder, Params, flatten
 from tpu_grpo.models.loading import architecture_of

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from tpu_grpo.config import RL
+from tpu_grpo.config.schema import RL
 from tpu_grpo.errors import RunError
 from tpu_grpo.models import sharding
 from tpu_grpo.models.decoder import Params, flatten

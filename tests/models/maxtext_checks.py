@@ -1,0 +1,68 @@
+"""Run by test_maxtext.py, in a process of its own."""
+
+import functools
+import sys
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from tunix.rl.grpo.grpo_learner import GRPOConfig, GRPOLearner
+from tunix.rl.rl_cluster import RLCluster
+
+from tests import support
+from tpu_grpo import MaskedMaxTextVllmRollout
+from tpu_grpo.config.loading import load_config
+from tpu_grpo.models import sharding
+from tpu_grpo.records import Trajectory
+from tpu_grpo.rollout.padding import length_mask, pad_tokens
+from tpu_grpo.trainer import build
+from tpu_grpo.trainer.inputs import load_inputs
+from tpu_grpo.update.packing import pack
+
+
+def main(config):
+    from maxtext.integration.vllm.maxtext_vllm_rollout import MaxTextVllmRollout
+
+    inputs, mesh = load_inputs(config), support.mesh()
+    model = build.load_actor(config, inputs.architecture, mesh)
+    scorer = build.scorer(config, model, mesh)
+
+    def logprobs(prompts, completions):
+        """All in one packed row."""
+        episodes = [[Trajectory.single_turn(*pair)] for pair in zip(prompts, completions, strict=True)]
+        (rows,) = pack(episodes, config.row_tokens(1), share=scorer.shares_prefixes)
+        found = np.asarray(score(build.base_weights(model), sharding.put_rows(rows, mesh)))
+        return [found[rows.episode == i] for i in range(len(episodes))]
+
+    score = jax.jit(scorer.logprobs)
+    prompts, completions = [[5, 6, 7], [5, 6, 7], [9]], [[8, 9, 10, 2], [8, 11], [12, 13, 14]]
+    expected = support.torch_logprobs(config.model.name, prompts, completions)
+    for i, packed in enumerate(logprobs(prompts, completions)):
+        np.testing.assert_allclose(packed, logprobs(prompts[i : i + 1], completions[i : i + 1])[0], atol=1e-5)
+        np.testing.assert_allclose(packed, expected[i, : len(packed)], atol=1e-3)
+
+    # As MaxText's train_rl builds its cluster and learner.
+    _, rollout_config = build.rollout_engine(config, inputs.architecture, mesh)
+    engine = functools.partial(MaskedMaxTextVllmRollout, maxtext_config=model.base.config)
+    settings = support.cluster_config(engine, rollout_config, model.base.mesh, mesh, optax.sgd(0.1), max_steps=2)
+    cluster = RLCluster(actor=model, tokenizer=inputs.tokenizer, cluster_config=settings)
+    assert isinstance(cluster.rollout, MaxTextVllmRollout)
+    before = jax.device_get(nnx.state(model, nnx.Param))
+
+    def spread(prompts, completions, **_):
+        return [float(sum(map(ord, text))) for text in completions]
+
+    GRPOLearner(cluster, GRPOConfig(num_generations=8, beta=0.0), spread).train([{"prompts": np.array(["ab"])}] * 2)
+    model = cluster.actor_trainer.model
+    assert not np.allclose(jax.tree.leaves(before)[-1], jax.tree.leaves(nnx.state(model, nnx.Param))[-1])
+    output = cluster.rollout.generate(["ab"] * 8, rollout_config)
+    tokens, mask = pad_tokens(output.tokens, 8, -1), length_mask(list(map(len, output.tokens)), 8)
+    found = cluster.rollout.get_per_token_logps(output.left_padded_prompt_tokens, tokens, completion_mask=mask)
+    assert found.shape == (8, 8)
+    for row, expected in zip(found, logprobs([[97, 98]] * 8, output.tokens), strict=True):
+        np.testing.assert_allclose(row[: len(expected)], expected, atol=1e-3)
+
+
+if __name__ == "__main__":
+    main(load_config(sys.argv[1]))

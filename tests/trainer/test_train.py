@@ -1,0 +1,81 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+import yaml
+
+from tests import support
+from tpu_grpo import cli
+from tpu_grpo.config.loading import load_config
+from tpu_grpo.runs.monitor import Monitor
+from tpu_grpo.trainer.build import build_trainer
+from tpu_grpo.trainer.inputs import load_inputs
+
+
+def test_the_quickstart_learns_and_leaves_a_run_folder(tmp_path):
+    result = support.run("train", "train.steps=130", cwd=tmp_path, XLA_FLAGS="")
+    folder = tmp_path / "runs/quickstart"
+    metrics = support.records(folder / "metrics.jsonl")
+    rewards = [line["reward/mean"] for line in metrics]
+    assert np.mean(rewards[:5]) < 0.2 < 0.8 < np.mean(rewards[-5:])
+    assert [line["step"] for line in metrics] == list(range(1, 131))
+    assert all(line["logprob_gap/max"] < 1e-3 and line["logprob_gap/tokens"] > 0 and "loss" in line for line in metrics)
+    assert yaml.safe_load((folder / "config.yaml").read_text())["format_version"] == 1
+    assert {path.name for path in (folder / "checkpoints").iterdir()} == {"100", "130"}
+    assert len(support.records(folder / "samples.jsonl")) == 130 * 2 * 8
+    assert "| a1=" in result.stdout
+    assert "step 130/130  reward" in result.stdout
+    assert "\x1b" not in result.stdout
+    assert all(line.startswith("Warning: Step") for line in result.stderr.splitlines()), result.stderr
+
+
+def test_nothing_compiles_after_step_2_while_lengths_vary(tmp_path, monkeypatch):
+    rows = [{"prompt": "a" * n + "3=", "answer": "aaa"} for n in (1, 9, 30, 4, 17, 2, 25, 60)]
+    (tmp_path / "tasks.json").write_text(json.dumps(rows))
+    compiled, stepped = [], Monitor.stepped
+    with support.compilations() as names:
+        monkeypatch.setattr(Monitor, "stepped", lambda *args: (stepped(*args), compiled.append(len(names))))
+        settings = (
+            f"run.dir={tmp_path / 'run'} data.path={tmp_path / 'tasks.json'} train.steps=12 train.prompts_per_step=3 "
+            "mesh.tp=2 rollout.max_prompt_tokens=40 rollout.max_completion_tokens=48 train.row_tokens=128 "
+            "rl.num_iterations=2 rl.kl_weight=0.01"
+        )
+        assert cli.main(["train", "--verbose", *settings.split()]) == 0
+    assert compiled[1] > 0
+    assert names[compiled[1] : compiled[-1]] == []
+    metrics = support.records(tmp_path / "run/metrics.jsonl")
+    assert len({line["length/mean"] for line in metrics}) > 6
+    assert len({line["tokens/computed"] for line in metrics}) > 1
+    assert sum(line["prompts/too_long"] for line in metrics) >= 4
+    assert "a" * 60 not in (tmp_path / "run/samples.jsonl").read_text()
+
+
+def test_there_is_no_reference_without_a_kl_weight():
+    trainer = build_trainer(load_inputs(load_config()))
+    assert trainer.updater._reference is None
+    with pytest.raises(ValueError, match="not available"):
+        trainer.cluster.inference_worker.get_model("reference")
+
+
+def test_running_out_of_memory_is_one_message(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("tpu_grpo.trainer.loop.train", lambda *_: jax.numpy.zeros((2**25, 2**25)).block_until_ready())
+    assert cli.main(["train", f"run.dir={tmp_path}"]) == 1
+    assert "ran out of memory" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("data.path=absent.jsonl", "absent.jsonl"),
+        ("data.task_ids=[99]", "99"),
+        ("rollout.max_prompt_tokens=2", "Every prompt is longer"),
+        ("rollout.max_completion_tokens=5000", "context holds 1024"),
+        ("mesh.tp=3", "must equal the 8 devices"),
+    ],
+)
+def test_wrong_input_is_one_message_and_status_2(tmp_path, capsys, setting, message):
+    assert cli.main(["train", f"run.dir={tmp_path}", setting]) == 2
+    error = capsys.readouterr().err
+    assert message in error
+    assert len(error.splitlines()) == 1

@@ -1,0 +1,109 @@
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests import support
+from tpu_grpo import completion_logprobs, load_model
+from tpu_grpo.config.loading import load_config
+from tpu_grpo.episodes.collector import Collector
+from tpu_grpo.rollout.requests import Sampling
+from tpu_grpo.system.stopwatch import Stopwatch
+from tpu_grpo.trainer.build import rollout_engine
+from tpu_grpo.trainer.inputs import load_inputs
+
+
+@pytest.mark.full
+def test_reward_rises_with_vllm(tmp_path):
+    result = support.run("train", "rollout.engine=vllm", "train.steps=70", f"run.dir={tmp_path}", XLA_FLAGS="")
+    metrics = support.records(tmp_path / "metrics.jsonl")
+    rewards = [line["reward/mean"] for line in metrics]
+    assert np.mean(rewards[:5]) < 0.1 < 0.3 < np.mean(rewards[-5:])
+    assert max(line["logprob_gap/max"] for line in metrics) < 1e-3
+    assert all(line.startswith("Warning: Step") for line in result.stderr.splitlines()), result.stderr
+    assert "Gloo" not in result.stdout
+
+
+@pytest.mark.full
+def test_constrained_multi_turn_episodes_with_lora(tmp_path):
+    settings = "rollout.engine=vllm train.steps=4 train.prompts_per_step=2 rollout.regex=[a-c]{1,4} rl.kl_weight=0.01"
+    settings += " model.lora.rank=4 train.learning_rate=0.03 train.warmup_steps=0 mesh.fsdp=2"
+    support.run("train", "multi-turn", f"run.dir={tmp_path}", *settings.split(), "train.steps=3", devices=2)
+    assert "Resuming after step 3" in support.run("train", tmp_path / "config.yaml", "train.steps=4", devices=2).stdout
+    metrics = support.records(tmp_path / "metrics.jsonl")
+    assert max(line["logprob_gap/max"] for line in metrics) < 1e-3
+    assert all(line["episodes/turns"] == 3 * 16 for line in metrics)
+    assert metrics[-1]["kl"] > 0.01, "the adapters are clearly not zero"
+    for sample in support.records(tmp_path / "samples.jsonl"):
+        assert all(re.fullmatch("[a-c]{1,4}", message["content"]) for message in sample["conversation"][1::2])
+
+
+@pytest.mark.full
+def test_a_multi_turn_episode_under_smollm2s_own_chat_template():
+    settings = "model.name=HuggingFaceTB/SmolLM2-135M-Instruct rollout.engine=vllm rollout.max_prompt_tokens=48"
+    settings += " rollout.max_completion_tokens=64 episode.max_turn_tokens=6 rollout.max_concurrent=2"
+    inputs = load_inputs(load_config("multi-turn", [*settings.split(), "mesh.fsdp=1"]))
+    model, tokenizer = load_model(inputs.config.model.name)
+    engine, config = rollout_engine(inputs.config, inputs.architecture, support.mesh())
+    rollout = engine(model, tokenizer, None, support.mesh(), config)
+    (group,) = Collector(rollout, inputs).collect(inputs.tasks[:1], 2, Sampling(), (0,), Stopwatch())
+    for episode in group.episodes:
+        (trajectory,) = episode.trajectories
+        assert episode.counts["episodes/turns"] == 3
+        rendered = tokenizer.apply_chat_template(list(episode.messages), tokenize=False)
+        assert rendered.startswith(tokenizer.decode(trajectory.tokens))
+        ids = trajectory.tokens.tolist()
+        (expected,) = np.asarray(completion_logprobs(model, [ids[:1]], [ids[1:]]))
+        np.testing.assert_allclose(trajectory.logprobs[trajectory.sampled], expected[trajectory.sampled[1:]], atol=1e-3)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("variant", "layout"),
+    [
+        ("qwen3-wide", "mesh.fsdp=8 rollout.tp=2 rollout.temperature=0.7 rl.kl_weight=0.01"),
+        ("llama3-wide", "mesh.fsdp=2 mesh.tp=2 rollout.chips=4 rollout.tp=2"),
+        ("qwen2-wide", "mesh.fsdp=4 rollout.chips=4 rollout.tp=4 rollout.temperature=0.7"),
+    ],
+    ids=["shared", "split", "split-with-more-chips-than-kv-heads"],
+)
+def test_eight_devices_which_the_trainer_simulates_by_itself(tmp_path, checkpoint, variant, layout):
+    (tmp_path / "spread.py").write_text("def f(completions): return [sum(map(ord, text)) for text in completions]")
+    settings = (
+        f"rollout.engine=vllm model.name={checkpoint(variant)} rewards={tmp_path}/spread.py:f run.dir={tmp_path}/run "
+        f"train.steps=3 train.prompts_per_step=2 train.warmup_steps=0 rollout.max_concurrent=8 {layout}"
+    )
+    result = support.run("train", *settings.split(), XLA_FLAGS="--xla_backend_optimization_level=0")
+    assert "Devices: 8 x cpu" in result.stdout
+    for line in support.records(tmp_path / "run/metrics.jsonl"):
+        assert line["updated"] == 1
+        assert line["logprob_gap/max"] < 1e-3
+
+
+def python(code, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=support.environment() | environment
+    )
+
+
+def test_without_the_extra_the_message_is_the_command(tmp_path):
+    result = python(
+        "import sys; sys.modules['vllm'] = None; import tpu_grpo.cli;"
+        f"sys.exit(tpu_grpo.cli.main(['train', 'rollout.engine=vllm', 'run.dir={tmp_path}']))"
+    )
+    assert result.returncode == 2
+    assert "needs the vllm extra" in result.stderr
+    assert "make -C" in result.stderr or "--override" in result.stderr
+
+
+def test_a_host_without_a_tpu_goes_offline_by_itself():
+    """Nothing here imports vLLM or starts a backend, so nothing can reach out if the settings are missing."""
+    names = ["TPU_SKIP_MDS_QUERY", "NO_GCE_CHECK", "TPU_NAME", "VLLM_HOST_IP", "VLLM_NO_USAGE_STATS", "JAX_PLATFORMS"]
+    result = python(
+        f"import os; [os.environ.pop(name) for name in {names}]; from tpu_grpo.system import devices;"
+        "devices.stay_offline(vllm=True);"
+        f"print(*(os.environ[name] for name in {names}), devices.jax.config.jax_platforms)"
+    )
+    assert result.stdout.split() == ["1", "true", "local", "127.0.0.1", "1", "cpu", "cpu"], result.stderr

@@ -1,0 +1,179 @@
+"""From a YAML file and `key=value` arguments to a Config. Imports no JAX."""
+
+import difflib
+import os
+import re
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from tpu_grpo.config.schema import Config, Section
+from tpu_grpo.config.yaml_text import dump_yaml, parse_yaml
+from tpu_grpo.errors import InputError
+
+FORMAT_VERSION = 1
+"""Of a run folder. Its config.yaml states it."""
+
+_PACKAGE = Path(__file__).parents[1]
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+_PATH_KEYS = (("model", "name"), ("data", "path"), ("eval", "path"))
+_CODE_KEYS = (("data", "task_hook"), *(("episode", k) for k in ("environment", "parser", "agent", "health_check")))
+
+
+def load_config(name: str | None = None, overrides: Sequence[str] = ()) -> Config:
+    """`name` is a path or a shipped config's name. A file's relative paths are looked up beside it first."""
+    path = _find(name or "quickstart")
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read the config {path}: {error.strerror}.") from error
+    return parse_config(content, str(path), overrides, path.parent, path.stem)
+
+
+def parse_config(
+    content: bytes, source: str, overrides: Sequence[str] = (), base: Path = Path(), name: str = "run"
+) -> Config:
+    raw = parse_yaml(content, source) or {}
+    if not isinstance(raw, dict):
+        raise InputError(f"{source} must be a YAML mapping with sections such as model, data and rewards.")
+    if (version := raw.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InputError(f"{source} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
+    raw = {key: value for key, value in raw.items() if value is not None}
+    _resolve_paths(raw, base)
+    _resolve_paths(raw, Path())
+    new_source = any(re.match(r"eval\.(path|holdout)=(?!null$)", setting) for setting in overrides)
+    if new_source and isinstance(raw.get("eval"), dict):
+        raw["eval"] |= {"path": None, "holdout": None}
+    for setting in overrides:
+        _apply(raw, setting)
+        _resolve_paths(raw, Path())
+    run = raw.setdefault("run", {})
+    if isinstance(run, dict):
+        run.setdefault("dir", f"runs/{name}" + (f"-seed{run['seed']}" if run.get("seed") else ""))
+    try:
+        return Config.model_validate({"model": {}, "data": {}} | raw)
+    except ValidationError as error:
+        raise InputError(_explain(error, source)) from None
+
+
+def override(config: Config, overrides: Sequence[str]) -> Config:
+    return parse_config(dump_config(config).encode(), "the config", overrides)
+
+
+def dump_config(config: Config) -> str:
+    return dump_yaml({"format_version": FORMAT_VERSION} | config.model_dump())
+
+
+def known_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every dotted key with its type."""
+    for name, field in section.model_fields.items():
+        options = [field.annotation, *typing.get_args(field.annotation)]
+        inner = [x for x in options if isinstance(x, type) and issubclass(x, Section)]
+        yield prefix + name, field.annotation
+        if inner:
+            yield from known_keys(inner[0], f"{prefix}{name}.")
+
+
+def _find(name: str) -> Path:
+    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
+    path = Path(os.path.expanduser(name))
+    if path.is_file():
+        return path
+    if found := shipped.get(name.removeprefix("configs/").removesuffix(".yaml")):
+        return found
+    raise InputError(f"There is no config file {name!r}. The shipped configs are: {', '.join(shipped)}.")
+
+
+def _apply(raw: dict[str, Any], setting: str) -> None:
+    key, equals, text = setting.partition("=")
+    if not equals or not key:
+        raise InputError(f"Expected key=value, such as train.steps=10, not {setting!r}.")
+    annotation = dict(known_keys()).get(key)
+    options = [annotation, *typing.get_args(annotation)] if typing.get_origin(annotation) is not dict else []
+    is_text = any(
+        x is str or (typing.get_args(x)[:1] == (str,) and typing.get_origin(x) is typing.Annotated) for x in options
+    )
+    is_text |= "args." in key and (key.endswith(".pattern") or ("#" in text and text[0] not in "[{'\""))
+    # Text is taken as typed: "Answer: 4 # done" is a prompt, not a YAML mapping with a comment.
+    value = text if is_text and text != "null" else parse_yaml(text, f"The value of {key}")
+    if key == "data.task_ids" and value is not None:
+        value = yaml.load(text, yaml.BaseLoader)  # all text: 1.10 is not 1.1
+    *parents, last = key.split(".")
+    node: Any = raw
+    for part in parents:
+        if isinstance(node, list) and part.isdigit() and int(part) < len(node):
+            if isinstance(node[int(part)], str):
+                node[int(part)] = {"function": node[int(part)]}
+            node = node[int(part)]
+        elif isinstance(node, dict):
+            node[part] = node.get(part) or {}
+            node = node[part]
+        else:
+            node = None
+    if not isinstance(node, dict):
+        raise InputError(f"Cannot set {key}: {'.'.join(parents)} is not a section.")
+    node[last] = value
+    if value is None and options and annotation is not None and type(None) not in options:
+        del node[last]  # back to its default
+
+
+def _resolve_paths(raw: dict[str, Any], base: Path) -> None:
+    def resolve(value: Any) -> Any:
+        if not isinstance(value, str) or not value:
+            return value
+        file, colon, attribute = value.rpartition(":") if re.search(r"\.py:\w+$", value) else (value, "", "")
+        path = base / os.path.expanduser(file)
+        return f"{path.absolute()}{colon}{attribute}" if os.path.exists(path) else value
+
+    for section, key in _PATH_KEYS:
+        if isinstance(raw.get(section), dict) and raw[section].get(key) not in (None, "toy"):
+            raw[section][key] = resolve(raw[section][key])
+    if isinstance(raw.get("model"), dict) and isinstance(maxtext := raw["model"].get("maxtext"), dict):
+        maxtext |= {key: resolve(value) for key, value in maxtext.items() if key == "checkpoint"}
+    for section, key in _CODE_KEYS:
+        if isinstance(raw.get(section), dict) and ".py:" in str(raw[section].get(key)):
+            raw[section][key] = resolve(raw[section][key])
+    if isinstance(episode := raw.get("episode"), dict):
+        if isinstance(args := episode.get("args"), dict):
+            episode["args"] = {key: resolve(value) if ".py:" in str(value) else value for key, value in args.items()}
+        if isinstance(words := episode.get("command"), list):  # only files: `python` may also be a folder's name
+            episode["command"] = [resolve(word) if os.path.isfile(base / str(word)) else word for word in words]
+    if raw.get("rewards") is not None:
+        rewards = raw["rewards"] if isinstance(raw["rewards"], list) else [raw["rewards"]]
+        raw["rewards"] = [{"function": reward} if isinstance(reward, str) else reward for reward in rewards]
+        for reward in raw["rewards"]:
+            if isinstance(reward, dict) and ".py:" in str(reward.get("function")):
+                reward["function"] = resolve(reward["function"])
+
+
+def _explain(error: ValidationError, source: str) -> str:
+    problems: list[str] = []
+    for item in error.errors():
+        key = ".".join(map(str, item["loc"]))
+        if item["type"] == "extra_forbidden" and key in dict(known_keys()):
+            section, _, rest = key.partition(".")
+            problems.insert(0, f"{key} is the command line's form. In a file, write {section}: {{{rest}: ...}}.")
+        elif item["type"] == "extra_forbidden":
+            problems.insert(0, f"{key} is not a setting.{_suggest(key, item['input'])}")
+        elif item["type"] == "missing":
+            problems.append(f"{key} is required.")
+        elif item["type"] == "value_error":
+            problems.append(f"{key}{': ' if key else ''}{item['ctx']['error']}")
+        elif item["type"] != "too_short" or not item["input"]:  # a list also comes out short when its items fail
+            problems.append(f"{key}: {item['msg'].replace('Input ', '')}, not {item['input']!r}.")
+    return f"In {source} or its overrides:\n" + "\n".join(f"  {problem}" for problem in problems)
+
+
+def _suggest(key: str, value: Any) -> str:
+    keys = [name for name, _ in known_keys()]
+    key = re.sub(r"\.\d+", "", key).lower()
+    if isinstance(value, dict) and len(value) == 1:  # a misspelt section, with a key that may be right
+        key += f".{next(iter(value))}"
+    same_name = [name for name in keys if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    matches = difflib.get_close_matches(key, same_name, 1, 0) or difflib.get_close_matches(key, keys, 1)
+    return f" Did you mean {matches[0]}?" if matches else " The settings are listed in docs/configuration.md."

@@ -1,0 +1,150 @@
+"""The one place that turns a Config into meshes, a cluster, a sampler and an updater."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import optax
+from flax import nnx
+from jax.sharding import Mesh
+from tunix.rl.rl_cluster import ClusterConfig, RLTrainingConfig, Role
+from tunix.rl.rollout.base_rollout import RolloutConfig
+
+from tpu_grpo.cluster import ShardedRLCluster
+from tpu_grpo.config.schema import Config, Train
+from tpu_grpo.episodes.collector import Collector
+from tpu_grpo.models import lora, sharding
+from tpu_grpo.models.architecture import Architecture
+from tpu_grpo.models.decoder import Decoder, Params, flatten
+from tpu_grpo.models.loading import abstract_model, load_weights
+from tpu_grpo.models.maxtext import load_maxtext
+from tpu_grpo.models.source import model_folder
+from tpu_grpo.rollout.jax_rollout import JaxRollout
+from tpu_grpo.system import quiet
+from tpu_grpo.trainer.inputs import Inputs
+from tpu_grpo.update.maxtext_scoring import MaxTextScorer
+from tpu_grpo.update.scoring import Scorer
+from tpu_grpo.update.updater import Updater
+
+_PREFILL_TOKENS = 2048
+CHUNK_TOKENS = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Trainer:
+    cluster: ShardedRLCluster
+    collector: Collector
+    updater: Updater
+
+    @property
+    def model(self) -> Any:
+        return self.cluster.actor_trainer.model
+
+
+def build_trainer(inputs: Inputs) -> Trainer:
+    config, architecture = inputs.config, inputs.architecture
+    mesh, sampler_mesh = meshes(config, jax.devices())
+    with quiet.muffled():
+        engine, rollout_config = rollout_engine(config, architecture, sampler_mesh)
+    model = load_actor(config, architecture, mesh)
+    reference = None
+    if config.rl.kl_weight:
+        reference = base_weights(model)
+        if not config.model.lora:  # the update deletes the arrays that it trains
+            reference = {path: x.astype(architecture.dtype, copy=True) for path, x in reference.items()}
+    cluster_config = ClusterConfig(
+        role_to_mesh={Role.ACTOR: mesh, Role.REFERENCE: mesh, Role.ROLLOUT: sampler_mesh},
+        rollout_engine=engine,
+        rollout_config=rollout_config,
+        training_config=RLTrainingConfig(actor_optimizer=optimizer(config.train), eval_every_n_steps=1),
+        gc_collect_after_weight_sync=False,
+    )
+    with quiet.muffled():
+        cluster = ShardedRLCluster(actor=model, tokenizer=inputs.tokenizer, cluster_config=cluster_config)
+    updater = Updater(
+        cluster.actor_trainer.model,
+        cluster.actor_trainer.optimizer,
+        reference,
+        scorer(config, model, mesh),
+        config.rl,
+        row_tokens=config.row_tokens(mesh.shape[sharding.FSDP]),
+        max_completion_tokens=config.rollout.max_completion_tokens,
+        grammar=inputs.grammar,
+    )
+    return Trainer(cluster, Collector(cluster.rollout, inputs), updater)
+
+
+def load_actor(config: Config, architecture: Architecture, mesh: Mesh, *, abstract: bool = False) -> Any:
+    """A LoRA run's base is never updated, so it needs no float32 master copy."""
+    if config.model.maxtext:
+        with quiet.muffled():
+            return load_maxtext(config.model.maxtext, architecture, mesh, config.row_tokens(mesh.shape[sharding.FSDP]))
+    adapters = config.model.lora
+    stored_as = architecture.dtype if adapters else "float32"
+    # The decoder does its own remat. Qwix cannot reach the modules inside Tunix's.
+    plain = dataclasses.replace(architecture, remat=False)
+    if abstract:
+        model = abstract_model(plain, mesh, stored_as)
+    else:
+        model = load_weights(config.model.name, plain, mesh, stored_as)
+    model.architecture = architecture
+    return lora.add_adapters(model, adapters.rank, adapters.alpha, config.run.seed, mesh) if adapters else model
+
+
+def base_weights(model: Any) -> Params:
+    return {path: x for path, x in flatten(nnx.state(model, nnx.Param)).items() if not lora.is_adapter(path)}
+
+
+def meshes(config: Config, devices: Sequence[Any]) -> tuple[Mesh, Mesh]:
+    """The actor's and the sampler's."""
+    actor, sampler = config.device_split(len(devices))
+    return sharding.make_mesh(devices[:actor], config.mesh.tp), sharding.make_mesh(
+        devices[-sampler:], config.sampler_tp
+    )
+
+
+def rollout_engine(config: Config, architecture: Architecture, mesh: Mesh) -> tuple[Any, RolloutConfig]:
+    rollout, (dp, tp) = config.rollout, mesh.devices.shape
+    settings = RolloutConfig(
+        max_prompt_length=rollout.max_prompt_tokens,
+        max_tokens_to_generate=rollout.max_completion_tokens,
+        kv_cache_size=rollout.total_tokens,
+        temperature=rollout.temperature,
+        eos_tokens=list(architecture.stop_ids),
+        seed=config.run.seed,
+    )
+    if rollout.engine == "jax":
+        rows = rollout.max_concurrent
+        if config.episode.played:  # every round pays for all its rows
+            rows = min(rows, math.ceil(config.train.prompts_per_step / dp) * config.rl.num_generations)
+        return functools.partial(JaxRollout, max_concurrent=rows, _steady=config.episode.played), settings
+    from tpu_grpo.rollout.vllm_rollout import MaskedVllmRollout
+
+    return MaskedVllmRollout, dataclasses.replace(
+        settings,
+        data_parallel_size=dp,
+        tensor_parallel_size=tp,
+        rollout_vllm_model_version=str(model_folder(config.model.name, weights=False)),
+        rollout_vllm_hbm_utilization=rollout.hbm_fraction,
+        rollout_vllm_max_num_seqs=rollout.max_concurrent,
+        rollout_vllm_max_num_batched_tokens=max(rollout.max_concurrent, min(_PREFILL_TOKENS, rollout.total_tokens)),
+    )
+
+
+def optimizer(train: Train) -> optax.GradientTransformation:
+    """Its state has one structure for every setting, so that a checkpoint outlives a change of settings."""
+
+    def learning_rate(count: jax.Array) -> jax.Array:
+        return train.learning_rate * jax.numpy.minimum((count + 1) / max(train.warmup_steps, 1), 1)
+
+    clip = optax.clip_by_global_norm(train.max_grad_norm) if train.max_grad_norm else optax.identity()
+    return optax.chain(clip, optax.adamw(learning_rate, b2=0.99, weight_decay=train.weight_decay))
+
+
+def scorer(config: Config, model: Any, mesh: Mesh) -> Scorer:
+    chunk = math.gcd(config.row_tokens(mesh.shape[sharding.FSDP]), CHUNK_TOKENS)
+    settings = Decoder(model.architecture, mesh), config.rollout.temperature, chunk
+    return MaxTextScorer(*settings, model) if config.model.maxtext else Scorer(*settings)

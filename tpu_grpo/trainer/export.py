@@ -1,0 +1,63 @@
+"""`tpu-grpo export`: a run's weights as a Hugging Face folder."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx
+from safetensors.flax import save_file
+from tunix.models import hf_mapping
+
+from tpu_grpo.errors import InputError
+from tpu_grpo.models import lora, sharding
+from tpu_grpo.models.decoder import flatten
+from tpu_grpo.models.loading import tunix_config, tunix_module
+from tpu_grpo.models.maxtext import as_tunix
+from tpu_grpo.models.source import EXPORT_RECORD, model_folder
+from tpu_grpo.runs import storage
+from tpu_grpo.runs.checkpoints import restore_weights
+from tpu_grpo.runs.folder import RunFolder
+from tpu_grpo.trainer import build
+from tpu_grpo.trainer.inputs import configured_model
+
+FORMAT_VERSION = 1
+
+
+def export(folder: RunFolder, overrides: list[str], out: str, step: int | None, dtype: str) -> int:
+    """Returns the step that it exported."""
+    config, target = folder.config(overrides), storage.locate(out)
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} exists and is not an empty folder. Choose another, so that nothing is replaced.")
+    architecture, tokenizer = configured_model(config)
+    model = build.load_actor(config, architecture, sharding.make_mesh(jax.local_devices()[:1]))
+    trained = nnx.as_pure(nnx.state(model, nnx.LoRAParam if config.model.lora else nnx.Param))
+    step, weights = restore_weights(folder, step, trained, build.base_weights(model))
+    nnx.update(model, weights)
+    params = as_tunix(model) if config.model.maxtext else flatten(model)
+    merged = {path: x.astype(dtype) for path, x in lora.merged(params, model.architecture.lora_scale)}
+    manifest = tunix_module(architecture, "params").build_to_hf_manifest(tunix_config(architecture, None))
+    tensors = {name: np.ascontiguousarray(x) for name, x in hf_mapping.to_hf_impl(manifest, merged).items()}
+
+    source = model_folder(config.model.name, weights=False)
+    model_config = json.loads((source / "config.json").read_bytes()) | {"dtype": dtype, "torch_dtype": dtype}
+    record = {"format_version": FORMAT_VERSION, "step": step}
+    record |= folder.config().data.model_dump(include={"system_prompt", "template_kwargs"})
+    with storage.writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Beside the target, so that one rename makes the folder appear whole.
+        with tempfile.TemporaryDirectory(
+            dir=target.parent if storage.is_local(target) else None, prefix=".export-"
+        ) as scratch:
+            staged = Path(scratch, "model")
+            tokenizer.save_pretrained(staged)
+            save_file(tensors, staged / "model.safetensors", metadata={"format": "pt"})  # type: ignore[arg-type]
+            if (source / "generation_config.json").exists():
+                shutil.copyfile(source / "generation_config.json", staged / "generation_config.json")
+            for name, content in (("config.json", model_config), (EXPORT_RECORD, record)):
+                (staged / name).write_text(json.dumps(content, indent=2) + "\n")
+            shutil.copymode(staged / "config.json", staged / "model.safetensors")  # safetensors makes it private
+            storage.publish(staged, target)
+    return step
