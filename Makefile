@@ -33,6 +33,7 @@ test-slow: install  ## what CI has no time for: more kills, signals, hosts and a
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 pins: | $(UV)  ## resolves the pin files again after a change to pyproject.toml

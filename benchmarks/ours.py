@@ -7,7 +7,7 @@ from benchmarks.workload import GROUP, Workload
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.records import Episode, Group, Task, Trajectory
 from tpu_grpo.rollout.requests import Request, Sampling
-from tpu_grpo.trainer.build import build_trainer
+from tpu_grpo.trainer.build import build_parts
 from tpu_grpo.trainer.inputs import load_inputs
 
 
@@ -28,7 +28,7 @@ def settings(folder: str, workload: Workload, engine: str, dtype: str) -> list[s
 class Ours:
     def __init__(self, overrides: list[str], workload: Workload) -> None:
         inputs = load_inputs(load_config(None, overrides))
-        self.config, self.trainer, self._workload = inputs.config, build_trainer(inputs), workload
+        self.config, self.parts, self._workload = inputs.config, build_parts(inputs), workload
         self._requests = [
             Request(prompt, length, (i,), i // GROUP)
             for i, (prompt, length) in enumerate(zip(workload.prompts, workload.lengths, strict=True))
@@ -41,13 +41,14 @@ class Ours:
         self._groups = [Group(Task(str(i), []), tuple(episodes[i : i + GROUP])) for i in range(0, len(episodes), GROUP)]
 
     def sample(self) -> Any:
-        samples = self.trainer.cluster.rollout.sample(self._requests, Sampling())
+        samples = self.parts.cluster.rollout.sample(self._requests, Sampling())
         assert [len(sample.tokens) for sample in samples] == self._workload.lengths
         return samples
 
     def gradient(self) -> Any:
-        updater = self.trainer.updater
-        return updater.gradient(updater.prepare(self._groups), first=True)[0]
+        updater = self.parts.updater
+        batch = updater.pack(self._groups, updater.advantages(self._groups))
+        return updater.gradient(batch, first=True)[0]
 
     def update(self, equal_groups: int = 0) -> None:
         """The first `equal_groups` groups get equal rewards, which lets the update skip them."""
@@ -55,8 +56,9 @@ class Ours:
             Group(group.task, tuple(dataclasses.replace(e, reward=0.0) for e in group.episodes))
             for group in self._groups[:equal_groups]
         ]
-        self.trainer.cluster.release_rollout_for_training()
-        assert self.trainer.updater.update(groups + self._groups[equal_groups:])["updated"]
+        self.parts.cluster.release_rollout_for_training()
+        updater, groups = self.parts.updater, groups + self._groups[equal_groups:]
+        assert updater.update(updater.pack(groups, updater.advantages(groups)))["updated"]
 
     def sync(self) -> None:
-        self.trainer.cluster.sync_weights()
+        self.parts.cluster.sync_weights()

@@ -81,11 +81,11 @@ def compare(settings: list[str], load: Any, repeats: int, rate: float) -> dict[s
     ours.update(half)
     ours.sync()
 
-    state = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(ours.trainer.updater.state))
+    state = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(ours.parts.updater.state))
     found = {"ours": time_steps(ours, repeats, state), "stock": time_steps(stock, repeats, state) | stock.settings}
     skipping = timeit.timeit(lambda: ours.update(half), number=1)
-    floor = measures.forward_flops(ours.trainer.cluster.actor_trainer.model.architecture, load) / rate
-    ours.trainer.cluster.close()
+    floor = measures.forward_flops(ours.parts.model.architecture, load) / rate
+    ours.parts.cluster.close()
     return found | {
         "gradient_relative_error": error,
         "time_over_floor": {"sample": found["ours"]["sample"] / floor, "update": found["ours"]["update"] / (3 * floor)},
@@ -104,7 +104,8 @@ def time_steps(side: Any, repeats: int, state_bytes: int) -> dict[str, Any]:
         rounds.append(seconds | {"step": sum(seconds.values())})
         print(type(side).__name__, {phase: round(value, 2) for phase, value in rounds[-1].items()}, file=sys.stderr)
     medians = {phase: statistics.median(seconds[phase] for seconds in rounds) for phase in PHASES}
-    return medians | {"peak_bytes": None if (rise := peak()) is None else state_bytes + rise}
+    rise = peak()
+    return medians | {"peak_bytes": None if rise is None else state_bytes + rise}
 
 
 if __name__ == "__main__":

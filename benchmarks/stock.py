@@ -135,7 +135,8 @@ class Stock:
         self._programs: dict[int, Callable] = {}
         seconds: dict[tuple[int, int], float] = {}
         for each, chunk in ((1, 0), (2, 0), (4, 0), (2, 128)):
-            if len(self._workload.prompts) % (rows := each * shards) == 0:
+            rows = each * shards
+            if len(self._workload.prompts) % rows == 0:
                 for _ in ("compile", "measure"):
                     start = time.perf_counter()
                     total = self._accumulate(total, 0, rows, chunk)

@@ -26,8 +26,9 @@ def examples() -> dict[str, str]:
     for name, words in _LAUNCHES.items():
         command = f"launch {words} --service-account tpu-grpo --image {IMAGE}"
         with contextlib.redirect_stdout(io.StringIO()) as output:
-            if status := cli.main(command.split()):
-                sys.exit(status)
+            status = cli.main(command.split())
+        if status:
+            sys.exit(status)
         texts[f"{name}.yaml"] = f"# tpu-grpo {command}\n{output.getvalue()}"
     target = pods.Target(find_slice("v5e-8"), 1, IMAGE)
     # No compile cache, since the time to the first step is among the measurements.

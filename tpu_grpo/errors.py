@@ -22,6 +22,7 @@ class MissingExtra(InputError, ImportError):
 
 @contextlib.contextmanager
 def memory_explained() -> Iterator[None]:
+    """Turns JAX's out-of-memory errors into a RunError that says what to lower."""
     try:
         yield
     except (RuntimeError, ValueError) as error:  # JAX raises both

@@ -12,7 +12,6 @@ import pytest
 import yaml
 
 from tpu_grpo.commands import launch as launch_command
-from tpu_grpo.commands import train
 from tpu_grpo.errors import InputError
 
 ROOT = Path(__file__).parents[2]
@@ -81,11 +80,10 @@ def jobs_of(workload):
 def launch(config, *words):
     """In this process, without the entry point's changes to logging and the environment."""
     parser = argparse.ArgumentParser()
-    parser.add_argument("words", nargs="*")
-    launch_command.add_to(parser)
+    launch_command.add_arguments(parser)
     arguments = parser.parse_intermixed_args(["--image", IMAGE, *map(str, (config, *words))])
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
-        train.run_launch(arguments)
+        launch_command.run(arguments)
     return Launched(out.getvalue(), err.getvalue())
 
 

@@ -18,12 +18,14 @@ from tpu_grpo.episodes.environment import EnvironmentPlayer
 from tpu_grpo.episodes.session import Outcome
 from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.records import Task
-from tpu_grpo.rewards.calling import Reward, Scorer
+from tpu_grpo.rewards.calling import RewardCaller
+from tpu_grpo.rewards.functions import RewardFunction
+from tpu_grpo.rewards.groups import score_groups
 from tpu_grpo.rollout.requests import Sample, Sampling
 from tpu_grpo.runs.metrics import group_metrics
-from tpu_grpo.system.stopwatch import Stopwatch
+from tpu_grpo.tasks.preparing import ReadyTask
 from tpu_grpo.tasks.prompts import PromptBuilder
-from tpu_grpo.trainer.inputs import Inputs, load_inputs
+from tpu_grpo.trainer.inputs import load_inputs
 from tpu_grpo.update.packing import pack
 
 EOS, AB = 0, 128
@@ -77,8 +79,11 @@ def play(player, say, *settings, prompts=("Q",), size=1, template=PLAIN, rewards
     tasks = [Task(str(i), [{"role": "user", "content": text}], {"answer": "42"}) for i, text in enumerate(prompts)]
     builder = PromptBuilder(tokenizer(template), config.data.system_prompt)
     engine = Scripted(say if callable(say) else lambda *_: say)
-    inputs = Inputs(config, None, None, builder, Scorer(rewards, None), tasks, [], None, player, None)
-    groups = Collector(engine, inputs).collect(tasks, size, Sampling(), (0,), Stopwatch())
+    collector = Collector(
+        engine, builder, config.rollout, config.episode, player=player, grammar=None, has_reward_functions=bool(rewards)
+    )
+    ready = [ReadyTask(task, builder.encode(task)) for task in tasks]
+    groups = score_groups(RewardCaller(rewards, None), collector.collect(ready, size, Sampling(), (0,)))
     return [episode for group in groups for episode in group.episodes], engine.batches, groups
 
 
@@ -108,7 +113,9 @@ def test_a_dict_shows_what_is_new_and_hides_the_answer():
 
 def test_one_budget_covers_turns_and_observations():
     seen = []
-    reward = Reward("saw", lambda completions, conversation: [seen.append((completions[0], conversation[0])) or 0.5])
+    reward = RewardFunction(
+        "saw", lambda completions, conversation: [seen.append((completions[0], conversation[0])) or 0.5]
+    )
     env = environment(lambda *_: ("ooooooo", 1.0, False, {}))
     (episode,), batches, _ = play(env, "xxxxxxx", "rollout.max_completion_tokens=20", rewards=[reward])
     assert [request.max_tokens for (request,) in batches] == [20, 5]

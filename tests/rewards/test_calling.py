@@ -12,7 +12,8 @@ import pytest
 
 from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.records import Task
-from tpu_grpo.rewards.calling import Reward, Score, Scorer, load_reward
+from tpu_grpo.rewards.calling import RewardCaller, Score
+from tpu_grpo.rewards.functions import RewardFunction, load_reward
 
 
 def task(name, **columns):
@@ -24,14 +25,14 @@ TASKS, COMPLETIONS = [A, A, B, B], ["1", "x", "2", "bad"]
 
 
 def totals(function, timeout=5, tasks=TASKS):
-    with contextlib.closing(Scorer([Reward("mine", function)], timeout)) as scorer:
+    with contextlib.closing(RewardCaller([RewardFunction("mine", function)], timeout)) as scorer:
         return [score.total for score in scorer.score(tasks, COMPLETIONS)]
 
 
 def test_weighted_sum_and_unscored_samples():
-    first = Reward("first", lambda completions: [1, None, math.nan, np.bool_(True)], 2.0)
-    second = Reward("second", lambda completions: np.array([0.5, 0.25, np.nan, 0], np.float32), -1.0)
-    assert Scorer([first, second], None).score(TASKS, COMPLETIONS) == [
+    first = RewardFunction("first", lambda completions: [1, None, math.nan, np.bool_(True)], 2.0)
+    second = RewardFunction("second", lambda completions: np.array([0.5, 0.25, np.nan, 0], np.float32), -1.0)
+    assert RewardCaller([first, second], None).score(TASKS, COMPLETIONS) == [
         Score(1.5, {"first": 1.0, "second": 0.5}),
         Score(-0.25, {"first": None, "second": 0.25}),
         Score(None, {"first": None, "second": None}),
@@ -50,7 +51,7 @@ def test_keywords():
         return [len(completions) + ground_truth[0] * scale + absent]
 
     odd = task("c", completions="theirs", **{"Ground Truth": 10})
-    scorer = Scorer([Reward("all", everything), Reward("some", some, args={"scale": 3})], 5)
+    scorer = RewardCaller([RewardFunction("all", everything), RewardFunction("some", some, args={"scale": 3})], 5)
     scorer.check_columns([B, odd])
     assert scorer.score([odd], ["x"])[0].total == 36
     expected = {
@@ -63,7 +64,7 @@ def test_keywords():
 
 
 def test_a_missing_column_is_found_before_scoring():
-    scorer = Scorer([load_reward("math_answer")], 5)
+    scorer = RewardCaller([load_reward("math_answer")], 5)
     scorer.check_columns([task("c"), A])
     with pytest.raises(InputError, match=r"'math_answer' needs 'answer'.*solution"):
         scorer.check_columns([task("c", solution="1")])
@@ -75,7 +76,9 @@ def test_mutation_reaches_nobody_else():
         return [each.pop() + len(completions[0]) for each in cases]
 
     row = task("c", cases=[1, 2])
-    scores = Scorer([Reward("one", consume), Reward("two", consume)], 5).score([row, row], ["", "xxx"])
+    scores = RewardCaller([RewardFunction("one", consume), RewardFunction("two", consume)], 5).score(
+        [row, row], ["", "xxx"]
+    )
     assert [score.parts for score in scores] == [{"one": 5, "two": 5}] * 2
     assert row.columns == {"cases": [1, 2]}
 
@@ -87,7 +90,7 @@ def test_async_functions_share_one_loop():
         loops.append(asyncio.get_running_loop())
         return await asyncio.gather(*(asyncio.to_thread(len, each) for each in completions))
 
-    scorer = Scorer([Reward("one", function), Reward("two", function)], 5)
+    scorer = RewardCaller([RewardFunction("one", function), RewardFunction("two", function)], 5)
     for _ in range(2):
         assert [score.total for score in scorer.score(TASKS, COMPLETIONS)] == [2, 2, 2, 6]
     scorer.close()
@@ -198,12 +201,12 @@ def test_the_process_exits_after_a_hang(body):
     code = f"""
 import asyncio, contextlib, time
 from tpu_grpo.records import Task
-from tpu_grpo.rewards import calling
+from tpu_grpo.rewards import calling, functions
 from tpu_grpo.system import time_limit
 time_limit._GRACE_SECONDS = 0.1
 async def hang(completions):
     {body}
-calling.Scorer([calling.Reward("hang", hang)], 0.1).score([Task("t", [])], ["x"])
+calling.RewardCaller([functions.RewardFunction("hang", hang)], 0.1).score([Task("t", [])], ["x"])
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=30)
     assert result.returncode == 1
@@ -230,9 +233,9 @@ def test_loading_from_files_and_modules(folder):
         load_reward("./mine.py:count", 0.5, {"step": 3}, "again"),
         load_reward("my_lengths:length"),
     ]
-    assert Scorer(rewards, 5).score([A], ["xy"]) == [Score(5.0, {"count": 1, "again": 4, "length": 2})]
+    assert RewardCaller(rewards, 5).score([A], ["xy"]) == [Score(5.0, {"count": 1, "again": 4, "length": 2})]
     with pytest.raises(InputError, match=r"ZeroDivisionError.*mine\.py, line 7"):
-        Scorer([load_reward("mine.py:broken")], 5).score([A], ["x"])
+        RewardCaller([load_reward("mine.py:broken")], 5).score([A], ["x"])
 
 
 @pytest.mark.parametrize(
@@ -271,7 +274,7 @@ def f(completions):
 def test_a_function_can_end_a_forked_child_and_run_itself_in_a_spawned_one(tmp_path):
     (tmp_path / "children.py").write_text(CHILDREN)
     code = (
-        "from tpu_grpo.system.signals import StopSignals; from tpu_grpo.rewards.calling import load_reward\n"
+        "from tpu_grpo.system.signals import StopSignals; from tpu_grpo.rewards.functions import load_reward\n"
         f"with StopSignals(): print(load_reward('{tmp_path}/children.py:f').function([]))"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -280,4 +283,4 @@ def test_a_function_can_end_a_forked_child_and_run_itself_in_a_spawned_one(tmp_p
 
 def test_two_rewards_need_two_names():
     with pytest.raises(InputError, match="Two rewards are called 'exact_match'"):
-        Scorer([load_reward("exact_match")] * 2, 5)
+        RewardCaller([load_reward("exact_match")] * 2, 5)

@@ -7,11 +7,13 @@ import pytest
 
 from tests import support, tiny
 from tpu_grpo import cli
+from tpu_grpo.config import loading
 from tpu_grpo.config.loading import load_config
+from tpu_grpo.config.yaml_text import parse_yaml
 from tpu_grpo.errors import InputError
 from tpu_grpo.runs.checkpoints import DamagedCheckpoint, read_record
 from tpu_grpo.runs.folder import RunFolder, claim
-from tpu_grpo.trainer.inputs import load_inputs
+from tpu_grpo.trainer.inputs import fingerprints, load_inputs
 
 SETTINGS = ["train.prompts_per_step=4", "rl.num_iterations=2", "run.checkpoint_every=1", "run.keep_checkpoints=3"]
 FORMAT_1 = Path(__file__).parent / "format-1"
@@ -45,6 +47,13 @@ def test_a_larger_step_count_continues_at_the_next_batch(whole, tmp_path, capsys
     assert train(tmp_path, 4) == 0
     assert "Resuming after step 2" in capsys.readouterr().out
     assert_same_run(tmp_path, whole)
+
+
+def test_a_start_parses_the_stored_config_once(copy, monkeypatch):
+    parsed = []
+    monkeypatch.setattr(loading, "parse_yaml", lambda text, source: parsed.append(source) or parse_yaml(text, source))
+    assert train(copy, 5) == 0
+    assert parsed.count(str(copy / "config.yaml")) == 1
 
 
 def test_damaged_and_half_written_checkpoints_fall_back_with_a_warning(whole, copy, capsys):
@@ -138,13 +147,14 @@ def test_a_model_folder_may_move(tmp_path):
 
 
 def test_the_fingerprints_notice_an_edit_inside_the_model_folder(tmp_path):
-    def fingerprints():
-        return load_inputs(load_config(None, [f"model.name={tmp_path}"])).fingerprints()
+    def current():
+        inputs = load_inputs(load_config(None, [f"model.name={tmp_path}"]))
+        return fingerprints(inputs.tasks, inputs.architecture, inputs.tokenizer.chat_template)
 
     tiny.write(tmp_path, "llama3")
-    before = fingerprints()
+    before = current()
     (tiny.write(tmp_path, "llama3", rope_theta=7.0) / "chat_template.jinja").write_text("{{ messages[0].content }}")
-    assert [key for key, value in fingerprints().items() if value != before[key]] == ["RoPE", "chat template"]
+    assert [key for key, value in current().items() if value != before[key]] == ["RoPE", "chat template"]
 
 
 def test_a_record_that_lacks_a_key_is_damaged(copy):

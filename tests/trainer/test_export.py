@@ -13,7 +13,7 @@ from tpu_grpo.config.loading import load_config
 from tpu_grpo.models.decoder import flatten
 from tpu_grpo.runs.checkpoints import restore_weights
 from tpu_grpo.runs.folder import RunFolder
-from tpu_grpo.trainer.build import base_weights, build_trainer
+from tpu_grpo.trainer.build import base_weights, build_parts
 from tpu_grpo.trainer.inputs import load_inputs
 
 PROMPTS, COMPLETIONS = [[5, 6, 7], [9]], [[8, 9, 10, 2], [11, 12]]
@@ -41,7 +41,7 @@ def test_lora_trains_adapters_alone_and_the_sampler_follows(lora_run):
 
 
 def test_the_frozen_base_is_the_reference(lora_run):
-    trainer = build_trainer(load_inputs(RunFolder(str(lora_run)).config()))
+    trainer = build_parts(load_inputs(RunFolder(str(lora_run)).config()))
     weights = flatten(trainer.model)
     assert trainer.updater._reference.keys() == {path for path in weights if "_lora_" not in path}
     assert all(x is weights[path] for path, x in trainer.updater._reference.items())
@@ -76,7 +76,7 @@ def test_an_export_records_its_system_prompt_and_replaces_nothing(lora_run, tmp_
 def test_transformers_loads_an_export_and_matches_our_logprobs(tmp_path, checkpoint, variant, lora):
     folder = RunFolder(str(trained(tmp_path, checkpoint(variant), *["model.lora.rank=4"] * lora)))
     assert cli.main(["export", str(folder.path), str(tmp_path / "out")]) == 0
-    trainer = build_trainer(load_inputs(folder.config()))
+    trainer = build_parts(load_inputs(folder.config()))
     nnx.update(trainer.model, restore_weights(folder, None, trainer.updater.state[0], base_weights(trainer.model))[1])
     ours = completion_logprobs(trainer.model, PROMPTS, COMPLETIONS)
     np.testing.assert_allclose(support.torch_logprobs(tmp_path / "out", PROMPTS, COMPLETIONS), ours, atol=1e-3)

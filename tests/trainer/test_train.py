@@ -1,3 +1,4 @@
+import gc
 import json
 
 import jax
@@ -9,7 +10,8 @@ from tests import support
 from tpu_grpo import cli
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.runs.monitor import Monitor
-from tpu_grpo.trainer.build import build_trainer
+from tpu_grpo.tasks.prompts import PromptBuilder
+from tpu_grpo.trainer.build import base_weights, build_parts
 from tpu_grpo.trainer.inputs import load_inputs
 
 
@@ -51,15 +53,40 @@ def test_nothing_compiles_after_step_2_while_lengths_vary(tmp_path, monkeypatch)
     assert "a" * 60 not in (tmp_path / "run/samples.jsonl").read_text()
 
 
-def test_there_is_no_reference_without_a_kl_weight():
-    trainer = build_trainer(load_inputs(load_config()))
-    assert trainer.updater._reference is None
-    with pytest.raises(ValueError, match="not available"):
-        trainer.cluster.inference_worker.get_model("reference")
+def test_the_weights_are_copied_for_a_reference_only_under_a_kl_weight():
+    def copies_of_the_weights(kl_weight):
+        """Counted in the arrays that are alive, wherever they are kept."""
+        inputs = load_inputs(load_config(None, [f"rl.kl_weight={kl_weight}"]))
+        before = jax.live_arrays()
+        parts = build_parts(inputs)
+        gc.collect()
+        known = set(map(id, before))
+        head = np.asarray(base_weights(parts.model)["lm_head.w"])
+        added = [x for x in jax.live_arrays() if id(x) not in known and x.shape == head.shape]
+        return len({x.addressable_data(0).unsafe_buffer_pointer() for x in added if np.array_equal(x, head)})
+
+    assert (copies_of_the_weights(0), copies_of_the_weights(0.01)) == (1, 2)
+
+
+@pytest.mark.parametrize("config", ["quickstart", "self-verification"])
+def test_a_step_tokenises_each_prompt_once(tmp_path, monkeypatch, config):
+    counts, encoded = [], []
+    encode, stepped = PromptBuilder.encode_text, Monitor.stepped
+    monkeypatch.setattr(PromptBuilder, "encode_text", lambda self, text: encoded.append(text) or encode(self, text))
+    monkeypatch.setattr(Monitor, "stepped", lambda *args: (stepped(*args), counts.append(len(encoded))))
+    settings = "train.steps=2 train.prompts_per_step=8 run.logged_groups=8 rollout.max_prompt_tokens=32"
+    assert cli.main(["train", config, f"run.dir={tmp_path}", *settings.split()]) == 0
+    samples = [sample for sample in support.records(tmp_path / "samples.jsonl") if sample["step"] == 2]
+    tasks = {task.id: task for task in load_inputs(load_config(config)).tasks}
+    rewritten = {sample["group"] for sample in samples if sample["prompt"] != tasks[sample["task_id"]].messages}
+    assert bool(rewritten) == (config == "self-verification")
+    assert counts[1] - counts[0] == 8 + len(rewritten)
 
 
 def test_running_out_of_memory_is_one_message(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("tpu_grpo.trainer.loop.train", lambda *_: jax.numpy.zeros((2**25, 2**25)).block_until_ready())
+    monkeypatch.setattr(
+        "tpu_grpo.trainer.training.train", lambda *_: jax.numpy.zeros((2**25, 2**25)).block_until_ready()
+    )
     assert cli.main(["train", f"run.dir={tmp_path}"]) == 1
     assert "ran out of memory" in capsys.readouterr().err
 

@@ -8,10 +8,8 @@ import pytest
 from tests import support
 from tpu_grpo import completion_logprobs, load_model
 from tpu_grpo.config.loading import load_config
-from tpu_grpo.episodes.collector import Collector
 from tpu_grpo.rollout.requests import Sampling
-from tpu_grpo.system.stopwatch import Stopwatch
-from tpu_grpo.trainer.build import rollout_engine
+from tpu_grpo.trainer.build import collector, rollout_engine
 from tpu_grpo.trainer.inputs import load_inputs
 
 
@@ -48,7 +46,7 @@ def test_a_multi_turn_episode_under_smollm2s_own_chat_template():
     model, tokenizer = load_model(inputs.config.model.name)
     engine, config = rollout_engine(inputs.config, inputs.architecture, support.mesh())
     rollout = engine(model, tokenizer, None, support.mesh(), config)
-    (group,) = Collector(rollout, inputs).collect(inputs.tasks[:1], 2, Sampling(), (0,), Stopwatch())
+    (group,) = collector(inputs, rollout).collect([inputs.preparer.prepare(inputs.tasks[0])], 2, Sampling(), (0,))
     for episode in group.episodes:
         (trajectory,) = episode.trajectories
         assert episode.counts["episodes/turns"] == 3

@@ -34,6 +34,8 @@ _END_SECONDS = 5.0
 
 
 class AgentPlayer:
+    """Runs `episode.agent` or `episode.command` in a process for each episode, against our own OpenAI endpoint."""
+
     def __init__(self, config: Config) -> None:
         settings = config.episode
         self._is_function, self._gives_reward = settings.command is None, not config.rewards
@@ -63,6 +65,7 @@ class AgentPlayer:
             raise
 
     def play(self, session: Session) -> Outcome:
+        """Starts the agent on the session's task, and waits for its result."""
         channel, theirs = socket.socketpair()
         ended = threading.Event()
 
@@ -92,6 +95,7 @@ class AgentPlayer:
         return _returned(output, self._gives_reward) if self._is_function else Outcome(result=output or None)
 
     def close(self) -> None:
+        """Ends every agent, and the endpoint."""
         self._control.close()
         self._launcher.kill()  # each keeper then ends its agent
         self._launcher.wait()
@@ -106,7 +110,8 @@ class AgentPlayer:
             with self._sending, theirs:
                 socket.send_fds(self._control, [b"."], [theirs.fileno()])
             channel.sendall(json.dumps(order).encode() + b"\n")
-            if (report := reader.readline()).endswith(b"\n"):
+            report = reader.readline()
+            if report.endswith(b"\n"):
                 return json.loads(report)
         raise EpisodeFailed("the process that runs the agent is gone; the host may be out of memory or processes")
 
@@ -120,7 +125,8 @@ class AgentPlayer:
         self._control.settimeout(None)
         if not answer:
             raise RunError("The process that imports episode.agent died. Try importing the agent by itself.")
-        if problem := json.loads(answer):
+        problem = json.loads(answer)
+        if problem:
             raise InputError(problem)
 
 

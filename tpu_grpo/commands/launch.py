@@ -1,9 +1,23 @@
-"""The options of `tpu-grpo launch`, apart from its code so that `--help` is instant."""
+"""`tpu-grpo launch`."""
 
 import argparse
+import re
+import sys
+
+from tpu_grpo.commands import config_words
+from tpu_grpo.deploy.hardware import find_slice
+from tpu_grpo.deploy.pods import Target
+from tpu_grpo.errors import InputError
+from tpu_grpo.system import terminal
+
+SUMMARY = "Print the Kubernetes manifests that run a config on a GKE TPU slice."
+
+_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 
 
-def add_to(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the config, and where on the cluster it runs."""
+    config_words.add_to(parser)
     add = parser.add_argument
     add("--image", required=True, help="the image that you built from gke/Dockerfile")
     add("--slice", default="v5e-8", help="such as v5e-8 (the default) or v6e-16")
@@ -24,3 +38,33 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="a further file or folder that your code reads; may be repeated",
     )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Prints the manifests to standard output, which kubectl reads, and all else to standard error."""
+    config = config_words.read(arguments.words)
+    from tpu_grpo.deploy.launch import prepare_launch
+
+    launch = prepare_launch(config, _target(arguments), arguments.include)
+    sys.stdout.write(launch.manifests)
+    print(terminal.printable(launch.summary), file=sys.stderr)
+    for warning in launch.warnings:
+        print(terminal.printable(f"Warning: {warning}"), file=sys.stderr)
+
+
+def _target(arguments: argparse.Namespace) -> Target:
+    found = find_slice(arguments.slice)
+    hosts = found.host_counts[0] if arguments.hosts is None else arguments.hosts
+    if hosts not in found.host_counts:
+        raise InputError(f"--hosts must be {' or '.join(map(str, found.host_counts))} for {found.name}, not {hosts}.")
+    if not re.fullmatch(r"\w[\w.:/@-]*", arguments.image, re.ASCII) or "://" in arguments.image:
+        raise InputError(f"--image {arguments.image!r} is not an image's name. Write it as REGISTRY/NAME:TAG.")
+    names = {key: getattr(arguments, key) for key in ("queue", "service_account", "secret", "pvc")}
+    for key, name in names.items():
+        limit = 63 if key == "queue" else 253  # the queue goes into a label
+        if name is not None and not (_NAME.fullmatch(name) and len(name) <= limit):
+            raise InputError(
+                f"--{key.replace('_', '-')} {name!r} is not the name of a Kubernetes object. Those have up to "
+                f"{limit} lower-case letters, digits, dots and hyphens."
+            )
+    return Target(found, hosts, arguments.image, arguments.spot, **names)

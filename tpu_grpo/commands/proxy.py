@@ -1,4 +1,4 @@
-"""`tpu-grpo proxy`. Every command's parser imports this file, so the heavy imports wait in `run`."""
+"""`tpu-grpo proxy`."""
 
 import argparse
 import contextlib
@@ -8,15 +8,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tpu_grpo.errors import InputError, RunError
+from tpu_grpo.system import terminal
+from tpu_grpo.system.signals import Stopped, StopSignals
 
 if TYPE_CHECKING:
     import httpx
+
+SUMMARY = "Record the token ids of calls to a vLLM server."
 
 KEY_VARIABLE = "TPU_GRPO_PROXY_KEY"
 UPSTREAM_KEY_VARIABLE = "VLLM_API_KEY"
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the upstream server, the recording and the address to listen on."""
     parser.add_argument("--upstream", required=True, metavar="URL", help="the vLLM server: http://HOST:PORT")
     parser.add_argument("--out", required=True, metavar="FILE", help="the recording, which is appended to")
     parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
@@ -28,11 +33,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Serves until a stop signal, then says how many calls it recorded."""
     from tpu_grpo.agents.proxy import Proxy
     from tpu_grpo.agents.recording import Recorder
     from tpu_grpo.agents.serving import Server
-    from tpu_grpo.system import terminal
-    from tpu_grpo.system.signals import Stopped, StopSignals
 
     upstream, key = upstream_client(arguments.upstream, _key(UPSTREAM_KEY_VARIABLE)), _key(KEY_VARIABLE)
     with StopSignals(), contextlib.ExitStack() as stack:
@@ -50,6 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def upstream_client(url: str, key: str | None = None) -> "httpx.AsyncClient":
+    """A client for the server that `--upstream` names."""
     import httpx
 
     try:

@@ -1,5 +1,6 @@
 """From a YAML file and `key=value` arguments to a Config. Imports no JAX."""
 
+import copy
 import difflib
 import os
 import re
@@ -38,12 +39,26 @@ def load_config(name: str | None = None, overrides: Sequence[str] = ()) -> Confi
 def parse_config(
     content: bytes, source: str, overrides: Sequence[str] = (), base: Path = Path(), name: str = "run"
 ) -> Config:
+    """The config in a file's bytes. `source` names the file in errors, and `name` gives the default run.dir."""
+    return build_config(parse_sections(content, source), source, overrides, base, name)
+
+
+def parse_sections(content: bytes, source: str) -> dict[str, Any]:
+    """A config file's sections as plain values, not yet checked."""
     raw = parse_yaml(content, source) or {}
     if not isinstance(raw, dict):
         raise InputError(f"{source} must be a YAML mapping with sections such as model, data and rewards.")
-    if (version := raw.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    version = raw.pop("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
         raise InputError(f"{source} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
-    raw = {key: value for key, value in raw.items() if value is not None}
+    return {key: value for key, value in raw.items() if value is not None}
+
+
+def build_config(
+    sections: dict[str, Any], source: str, overrides: Sequence[str] = (), base: Path = Path(), name: str = "run"
+) -> Config:
+    """Applies the overrides to a copy of the sections, looks relative paths up in `base`, and checks the result."""
+    raw = copy.deepcopy(sections)
     _resolve_paths(raw, base)
     _resolve_paths(raw, Path())
     new_source = any(re.match(r"eval\.(path|holdout)=(?!null$)", setting) for setting in overrides)
@@ -54,7 +69,7 @@ def parse_config(
         _resolve_paths(raw, Path())
     run = raw.setdefault("run", {})
     if isinstance(run, dict):
-        run.setdefault("dir", f"runs/{name}" + (f"-seed{run['seed']}" if run.get("seed") else ""))
+        run.setdefault("dir", f"runs/{name}-seed{run['seed']}" if run.get("seed") else f"runs/{name}")
     try:
         return Config.model_validate({"model": {}, "data": {}} | raw)
     except ValidationError as error:
@@ -62,10 +77,12 @@ def parse_config(
 
 
 def override(config: Config, overrides: Sequence[str]) -> Config:
+    """The config with `key=value` settings applied."""
     return parse_config(dump_config(config).encode(), "the config", overrides)
 
 
 def dump_config(config: Config) -> str:
+    """The config as YAML, with every key, as a run folder stores it."""
     return dump_yaml({"format_version": FORMAT_VERSION} | config.model_dump())
 
 
@@ -84,8 +101,9 @@ def _find(name: str) -> Path:
     path = Path(os.path.expanduser(name))
     if path.is_file():
         return path
-    if found := shipped.get(name.removeprefix("configs/").removesuffix(".yaml")):
-        return found
+    stem = name.removeprefix("configs/").removesuffix(".yaml")
+    if stem in shipped:
+        return shipped[stem]
     raise InputError(f"There is no config file {name!r}. The shipped configs are: {', '.join(shipped)}.")
 
 
@@ -95,11 +113,8 @@ def _apply(raw: dict[str, Any], setting: str) -> None:
         raise InputError(f"Expected key=value, such as train.steps=10, not {setting!r}.")
     annotation = dict(known_keys()).get(key)
     options = [annotation, *typing.get_args(annotation)] if typing.get_origin(annotation) is not dict else []
-    is_text = any(
-        x is str or (typing.get_args(x)[:1] == (str,) and typing.get_origin(x) is typing.Annotated) for x in options
-    )
-    is_text |= "args." in key and (key.endswith(".pattern") or ("#" in text and text[0] not in "[{'\""))
     # Text is taken as typed: "Answer: 4 # done" is a prompt, not a YAML mapping with a comment.
+    is_text = any(map(_is_text_type, options)) or _is_text_argument(key, text)
     value = text if is_text and text != "null" else parse_yaml(text, f"The value of {key}")
     if key == "data.task_ids" and value is not None:
         value = yaml.load(text, yaml.BaseLoader)  # all text: 1.10 is not 1.1
@@ -122,6 +137,18 @@ def _apply(raw: dict[str, Any], setting: str) -> None:
         del node[last]  # back to its default
 
 
+def _is_text_type(annotation: Any) -> bool:
+    if typing.get_origin(annotation) is typing.Annotated:
+        annotation = typing.get_args(annotation)[0]
+    return annotation is str
+
+
+def _is_text_argument(key: str, text: str) -> bool:
+    """Arguments have no type, so this goes by what YAML would spoil: a pattern, or bare text with a #."""
+    has_bare_hash = "#" in text and text[0] not in "[{'\""
+    return "args." in key and (key.endswith(".pattern") or has_bare_hash)
+
+
 def _resolve_paths(raw: dict[str, Any], base: Path) -> None:
     def resolve(value: Any) -> Any:
         if not isinstance(value, str) or not value:
@@ -133,15 +160,18 @@ def _resolve_paths(raw: dict[str, Any], base: Path) -> None:
     for section, key in _PATH_KEYS:
         if isinstance(raw.get(section), dict) and raw[section].get(key) not in (None, "toy"):
             raw[section][key] = resolve(raw[section][key])
-    if isinstance(raw.get("model"), dict) and isinstance(maxtext := raw["model"].get("maxtext"), dict):
-        maxtext |= {key: resolve(value) for key, value in maxtext.items() if key == "checkpoint"}
+    maxtext = raw["model"].get("maxtext") if isinstance(raw.get("model"), dict) else None
+    if isinstance(maxtext, dict) and "checkpoint" in maxtext:
+        maxtext["checkpoint"] = resolve(maxtext["checkpoint"])
     for section, key in _CODE_KEYS:
         if isinstance(raw.get(section), dict) and ".py:" in str(raw[section].get(key)):
             raw[section][key] = resolve(raw[section][key])
-    if isinstance(episode := raw.get("episode"), dict):
-        if isinstance(args := episode.get("args"), dict):
+    episode = raw.get("episode")
+    if isinstance(episode, dict):
+        args, words = episode.get("args"), episode.get("command")
+        if isinstance(args, dict):
             episode["args"] = {key: resolve(value) if ".py:" in str(value) else value for key, value in args.items()}
-        if isinstance(words := episode.get("command"), list):  # only files: `python` may also be a folder's name
+        if isinstance(words, list):  # only files: `python` may also be a folder's name
             episode["command"] = [resolve(word) if os.path.isfile(base / str(word)) else word for word in words]
     if raw.get("rewards") is not None:
         rewards = raw["rewards"] if isinstance(raw["rewards"], list) else [raw["rewards"]]

@@ -1,4 +1,4 @@
-"""`tpu-grpo translate`: a MaxText RL config, or its flags, as one of ours. It needs no MaxText."""
+"""A MaxText RL config, or its flags, as one of ours. It needs no MaxText."""
 
 import json
 import re
@@ -103,7 +103,8 @@ def translate(words: Sequence[str]) -> tuple[str, list[str]]:
             given |= dict(_flat({key.lstrip("-"): parse_yaml(text, f"The value of {key}")}))
         else:
             given |= _read(Path(word), ())
-    if missing := [key for key in ("model_name", "tokenizer_path", "load_parameters_path") if not given.get(key)]:
+    missing = [key for key in ("model_name", "tokenizer_path", "load_parameters_path") if not given.get(key)]
+    if missing:
         raise InputError(f"Add {', '.join(f'{key}=...' for key in missing)}, as you would for MaxText.")
     theirs = DEFAULTS | given
     try:
@@ -130,7 +131,8 @@ def translate(words: Sequence[str]) -> tuple[str, list[str]]:
 
 def _convert(theirs: dict[str, Any]) -> dict[str, Any]:
     """Removes from `theirs` each key that it uses."""
-    ours = {SAME[key]: value for key in SAME if (value := theirs.pop(key, None)) not in (None, "", -1)}
+    renamed = {our_key: theirs.pop(key, None) for key, our_key in SAME.items()}
+    ours = {key: value for key, value in renamed.items() if value not in (None, "", -1)}
     loss = theirs.pop("rl.loss_algo"), theirs.pop("rl.loss_agg_mode")
     if loss not in _LOSSES:
         known = ", ".join(" with ".join(pair) for pair in _LOSSES)
@@ -159,7 +161,8 @@ def _convert(theirs: dict[str, Any]) -> dict[str, Any]:
         ours.setdefault("eval.path", ours.get("data.path"))
         if ours["eval.path"] == ours.get("data.path") and ours["eval.path"] in _NO_TEST_SPLIT:
             ours |= {"eval.path": None, "eval.holdout": 256}
-    if files := theirs.pop("hf_train_files", None):
+    files = theirs.pop("hf_train_files", None)
+    if files:
         if ours.get("eval.path") == ours.get("data.path"):
             ours["eval.subset"] = ours.get("data.subset")
         ours |= {"data.path": files, "data.subset": None}

@@ -45,21 +45,29 @@ Name = Annotated[str, Field(min_length=1)]
 
 
 class Section(BaseModel):
+    """A part of the config. docs/configuration.md gives each key's meaning."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class Lora(Section):
+    """`model.lora`: the adapters that train in place of the weights."""
+
     rank: Count = 16
     alpha: Positive = 32.0
 
 
 class MaxText(Section):
+    """`model.maxtext`: a model that MaxText builds."""
+
     name: Name
     checkpoint: Name
     overrides: dict[str, Any] = {}
 
 
 class Model(Section):
+    """`model`: which model trains, and how it is computed."""
+
     name: Name
     dtype: Literal["float32", "bfloat16"] = "float32"
     remat: bool = False
@@ -68,11 +76,15 @@ class Model(Section):
 
 
 class Mesh(Section):
+    """`mesh`: how the trained model is split over its devices."""
+
     fsdp: Count | None = None
     tp: Count = 1
 
 
 class Data(Section):
+    """`data`: the tasks, and how they become prompts."""
+
     path: Name
     split: Name = "train"
     subset: Name | None = None
@@ -87,6 +99,8 @@ class Data(Section):
 
 
 class Reward(Section):
+    """An item of `rewards`. A bare name stands for its `function`."""
+
     function: Name
     weight: Number = 1.0
     args: dict[str, Any] = {}
@@ -99,6 +113,8 @@ class Reward(Section):
 
 
 class Rollout(Section):
+    """`rollout`: the sampler and its token limits."""
+
     engine: Literal["jax", "vllm"] = "jax"
     temperature: Positive = 1.0
     max_prompt_tokens: Count = 256
@@ -127,14 +143,18 @@ class Rollout(Section):
 
     @property
     def constrained(self) -> bool:
+        """Whether every reply must follow a grammar."""
         return bool(self.regex) or self.json_schema is not None
 
     @property
     def total_tokens(self) -> int:
+        """The most tokens that one episode can have, its prompt included."""
         return self.max_prompt_tokens + self.max_completion_tokens
 
 
 class Episodes(Section):
+    """`episode`: the environment or agent of multi-turn episodes."""
+
     environment: Name | None = None
     args: dict[str, Any] = {}
     parser: Name | None = None
@@ -160,10 +180,13 @@ class Episodes(Section):
 
     @property
     def played(self) -> bool:
+        """Whether an environment or an agent plays the episodes. If not, each is one completion."""
         return bool(self.environment or self.agent or self.command)
 
 
 class RL(Section):
+    """`rl`: advantages and the loss."""
+
     loss: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = "dapo"
     num_generations: Annotated[int, Field(ge=2)] = 8
     num_iterations: Count = 1
@@ -178,6 +201,8 @@ class RL(Section):
 
 
 class Train(Section):
+    """`train`: the length of the run, the batch and the optimiser."""
+
     steps: Count = 100
     prompts_per_step: Count = 8
     learning_rate: Weight = 1e-6
@@ -188,6 +213,8 @@ class Train(Section):
 
 
 class Eval(Section):
+    """`eval`: the held-out tasks, and how they are sampled."""
+
     path: Name | None = None
     split: Name = "test"
     subset: Name | None = None
@@ -210,6 +237,8 @@ class Eval(Section):
 
 
 class Run(Section):
+    """`run`: where the run is stored, and what it logs."""
+
     dir: Name
     seed: Annotated[Whole, Field(lt=2**63)] = 0
     checkpoint_every: Whole = 50
@@ -221,6 +250,8 @@ class Run(Section):
 
 
 class Config(Section):
+    """All of a run's settings."""
+
     model: Model
     mesh: Mesh = Mesh()
     data: Data
@@ -265,15 +296,21 @@ class Config(Section):
     @property
     def pass_reward(self) -> float:
         """By default full marks: 1 from each reward function, and from an environment or a self-scoring agent."""
-        full = sum(max(reward.weight, 0) for reward in self.rewards) + bool(self.episode.environment)
-        return (full or 1.0) if self.eval.pass_reward is None else self.eval.pass_reward
+        if self.eval.pass_reward is not None:
+            return self.eval.pass_reward
+        full_marks = sum(max(reward.weight, 0) for reward in self.rewards)
+        if self.episode.environment:
+            full_marks += 1
+        return full_marks or 1.0
 
     @property
     def sampler_tp(self) -> int:
+        """The sampler's tensor shards."""
         return self.rollout.tp or self.mesh.tp
 
     @property
     def min_devices(self) -> int:
+        """The fewest devices that the two meshes need, which is how many a CPU simulates."""
         actor = (self.mesh.fsdp or 1) * self.mesh.tp
         return actor + self.rollout.chips if self.rollout.chips else math.lcm(actor, self.sampler_tp)
 
@@ -283,7 +320,7 @@ class Config(Section):
         actor = devices - chips
         if actor < 1 or actor % tp or fsdp not in (None, actor // tp):
             aside = f", less the {chips} of rollout.chips" if chips else ""
-            cure = " mesh.fsdp=null takes what mesh.tp leaves." * bool(fsdp)
+            cure = " mesh.fsdp=null takes what mesh.tp leaves." if fsdp else ""
             raise InputError(
                 f"mesh.fsdp x mesh.tp ({fsdp or 'auto'} x {tp}) must equal the {devices} devices{aside}.{cure}"
             )

@@ -29,6 +29,7 @@ from tpu_grpo.update.updater import objective_of
 
 
 def slice_devices(target: Slice) -> Sequence[Any]:
+    """Stand-ins for the slice's chips: programs compile for them, and cannot run."""
     if importlib.util.find_spec("libtpu") is None:
         raise MissingExtra(
             "The TPU compiler needs x86-64 Linux and `pip install libtpu==0.0.44`. --quick needs neither."
@@ -75,17 +76,20 @@ class AbstractUpdate:
         terms = Terms(floats, floats, floats, floats if config.rl.kl_weight else None)
         allowed = None
         if config.rollout.constrained:
-            allowed = shaped((*ints.shape, -(-architecture.vocab_size // 32)), jnp.uint32, sharding.FSDP)
+            allowed = shaped((*ints.shape, math.ceil(architecture.vocab_size / 32)), jnp.uint32, sharding.FSDP)
         self._batch = Rows(ints, ints, ints, ints, ints, ints, floats, allowed), terms, shaped((), bool)
 
     def accumulate(self) -> jax.stages.Lowered:
+        """The program that adds one micro-batch to the gradient."""
         return self._programs.accumulate.lower(self.params, self.params, self.frozen, *self._batch)
 
     def apply(self) -> jax.stages.Lowered:
+        """The program that takes the optimiser's step."""
         return self._programs.apply.lower(self.params, self.opt_state, self.params)
 
 
 def bytes_a_chip(tree: Any) -> int:
+    """What one chip holds of these sharded arrays."""
     sizes = (jnp.dtype(x.dtype).itemsize * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(tree))
     return sum(sizes)
 

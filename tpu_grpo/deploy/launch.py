@@ -1,26 +1,32 @@
-"""`tpu-grpo launch`: refuses what would fail on the cluster, then prints the manifests. Imports no JAX."""
+"""From a config to the manifests that run it, refusing what would fail on the cluster. Imports no JAX."""
 
-import argparse
 import json
 import posixpath
 import re
-import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from tpu_grpo.config.schema import Config
 from tpu_grpo.deploy.bundle import make_bundle
-from tpu_grpo.deploy.hardware import find_slice
 from tpu_grpo.deploy.manifests import needs_pathways, to_yaml, training_manifests
 from tpu_grpo.deploy.pods import Manifest, Target
 from tpu_grpo.errors import InputError
-from tpu_grpo.system import terminal
 
-_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 _ANNOTATION_BYTES = 256 << 10
 
 
-def launch(config: Config, arguments: argparse.Namespace) -> None:
-    target = _target(arguments)
+@dataclass(frozen=True)
+class Launch:
+    """The manifests as YAML, and what to tell the user about them."""
+
+    manifests: str
+    summary: str
+    warnings: list[str]
+
+
+def prepare_launch(config: Config, target: Target, include: Sequence[str]) -> Launch:
+    """`include` names further files and folders that the user's code reads."""
     try:
         config.device_split(target.slice.chips)
     except InputError as error:
@@ -28,40 +34,22 @@ def launch(config: Config, arguments: argparse.Namespace) -> None:
             f"The mesh does not match {target.slice.name}: {error} Change it, or --slice; mesh.fsdp=null fills a slice."
         ) from None
     _check_run_dir(config, target)
-    bundle = make_bundle(config, arguments.include, target.volume)
+    bundle = make_bundle(config, include, target.volume)
     config_map, workload = training_manifests(config, target, bundle)
-    sys.stdout.write(to_yaml([config_map, workload]))
 
     warnings = list(bundle.warnings)
     if _overflows_annotation(config_map):
         warnings.append("The files are too large for a plain kubectl apply. Use kubectl apply --server-side -f -")
     if target.spot and not config.run.checkpoint_every:
         warnings.append("A spot node may stop before a save ends, and run.checkpoint_every=0 makes no other.")
+    machines = f"{target.hosts} x {target.slice.machine_type(target.hosts)}"
+    if needs_pathways(config, target):
+        machines += " through Pathways"
     summary = (
-        f"{workload['kind']} {workload['metadata']['name']}: {target.slice.name} as {target.hosts} x "
-        f"{target.slice.machine_type(target.hosts)}{' through Pathways' * needs_pathways(config, target)}, "
+        f"{workload['kind']} {workload['metadata']['name']}: {target.slice.name} as {machines}, "
         f"with {', '.join(bundle.files)}."
     )
-    for line in (summary, *(f"Warning: {warning}" for warning in warnings)):
-        print(terminal.printable(line), file=sys.stderr)  # terminal.warn may choose stdout, which kubectl reads
-
-
-def _target(arguments: argparse.Namespace) -> Target:
-    found = find_slice(arguments.slice)
-    hosts = found.host_counts[0] if arguments.hosts is None else arguments.hosts
-    if hosts not in found.host_counts:
-        raise InputError(f"--hosts must be {' or '.join(map(str, found.host_counts))} for {found.name}, not {hosts}.")
-    if not re.fullmatch(r"\w[\w.:/@-]*", arguments.image, re.ASCII) or "://" in arguments.image:
-        raise InputError(f"--image {arguments.image!r} is not an image's name. Write it as REGISTRY/NAME:TAG.")
-    names = {key: getattr(arguments, key) for key in ("queue", "service_account", "secret", "pvc")}
-    for key, name in names.items():
-        limit = 63 if key == "queue" else 253  # the queue goes into a label
-        if name is not None and not (_NAME.fullmatch(name) and len(name) <= limit):
-            raise InputError(
-                f"--{key.replace('_', '-')} {name!r} is not the name of a Kubernetes object. Those have up to "
-                f"{limit} lower-case letters, digits, dots and hyphens."
-            )
-    return Target(found, hosts, arguments.image, arguments.spot, **names)
+    return Launch(to_yaml([config_map, workload]), summary, warnings)
 
 
 def _check_run_dir(config: Config, target: Target) -> None:

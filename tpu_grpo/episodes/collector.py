@@ -1,71 +1,81 @@
-"""From tasks to scored groups: one completion each, or episodes that a player drives."""
+"""From tasks to groups of episodes: one completion each, or conversations that a player drives."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 
+from tpu_grpo.config.schema import Episodes, Rollout
 from tpu_grpo.episodes.driver import Seat, play_all
 from tpu_grpo.episodes.session import Player
 from tpu_grpo.episodes.transcript import Limits
 from tpu_grpo.errors import RunError
 from tpu_grpo.records import Episode, Group, Task, Trajectory
-from tpu_grpo.rewards.calling import Score
+from tpu_grpo.rollout.grammar import Grammar
 from tpu_grpo.rollout.requests import Engine, Request, Sample, Sampling
 from tpu_grpo.system import hosts, terminal
-from tpu_grpo.system.stopwatch import Stopwatch
-from tpu_grpo.trainer.inputs import Inputs
+from tpu_grpo.tasks.preparing import ReadyTask
+from tpu_grpo.tasks.prompts import PromptBuilder
 
 type Seed = tuple[int, ...]
 
 
 class Collector:
-    def __init__(self, engine: Engine, inputs: Inputs) -> None:
-        self._engine, self._inputs, self._settings = engine, inputs, inputs.config.episode
-        rollout = inputs.config.rollout
-        self._limits = Limits(rollout.max_completion_tokens, rollout.total_tokens, self._settings.max_turn_tokens)
+    """Samples episodes from an engine. Without reward functions, a player must give each episode its reward."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        prompts: PromptBuilder,
+        rollout: Rollout,
+        settings: Episodes,
+        *,
+        player: Player | None,
+        grammar: Grammar | None,
+        has_reward_functions: bool,
+    ) -> None:
+        self._engine, self._prompts, self._settings = engine, prompts, settings
+        self._player, self._grammar, self._has_reward_functions = player, grammar, has_reward_functions
+        self._limits = Limits(rollout.max_completion_tokens, rollout.total_tokens, settings.max_turn_tokens)
+        self._max_prompt_tokens = rollout.max_prompt_tokens
         self._warned = False
 
-    def collect(
-        self, tasks: Sequence[Task], size: int, sampling: Sampling, seed: Seed, watch: Stopwatch
-    ) -> list[Group]:
-        """`size` scored episodes of each task."""
-        with watch("sample"):
-            if player := self._inputs.player:
-                episodes = self._play(player, tasks, size, sampling, seed)
-            else:
-                episodes = self._complete(tasks, size, sampling, seed)
-        with watch("reward"):
-            scores = hosts.divided(self._score, _grouped(tasks, episodes))
-        return _grouped(tasks, list(map(_with_score, episodes, scores)))
+    def collect(self, tasks: Sequence[ReadyTask], size: int, sampling: Sampling, seed: Seed) -> list[Group]:
+        """A group of `size` episodes for each task. The reward functions have not seen them yet."""
+        plain_tasks = [ready.task for ready in tasks]
+        if self._player:
+            episodes = self._play(self._player, plain_tasks, size, sampling, seed)
+        else:
+            episodes = self._complete(tasks, size, sampling, seed)
+        return [Group(task, group) for task, group in zip(plain_tasks, itertools.batched(episodes, size), strict=True)]
 
     def _sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
         """The grammar joins here, because it cannot travel between processes."""
-        return self._engine.sample([dataclasses.replace(r, grammar=self._inputs.grammar) for r in requests], sampling)
+        constrained = [dataclasses.replace(request, grammar=self._grammar) for request in requests]
+        return self._engine.sample(constrained, sampling)
 
-    def _complete(self, tasks: Sequence[Task], size: int, sampling: Sampling, seed: Seed) -> list[Episode]:
-        prompts, budget = self._inputs.prompts, self._limits.budget
+    def _complete(self, tasks: Sequence[ReadyTask], size: int, sampling: Sampling, seed: Seed) -> list[Episode]:
         requests = [
-            Request(prompt, budget, (*seed, i, j), i)
-            for i, prompt in enumerate(map(prompts.encode, tasks))
-            for j in range(size)
+            Request(ready.prompt, self._limits.budget, (*seed, group, member), group)
+            for group, ready in enumerate(tasks)
+            for member in range(size)
         ]
-        version = self._engine.policy_version
-        return [
-            Episode(
-                (Trajectory.single_turn(request.prompt, sample.tokens, sample.logprobs, sample.stop_reason, version),),
-                prompts.decode(sample.text_tokens),
+        version, episodes = self._engine.policy_version, []
+        for request, sample in zip(requests, self._sample(requests, sampling), strict=True):
+            trajectory = Trajectory.single_turn(
+                request.prompt, sample.tokens, sample.logprobs, sample.stop_reason, version
             )
-            for request, sample in zip(requests, self._sample(requests, sampling), strict=True)
-        ]
+            episodes.append(Episode((trajectory,), self._prompts.decode(sample.text_tokens)))
+        return episodes
 
     def _play(self, player: Player, tasks: Sequence[Task], size: int, sampling: Sampling, seed: Seed) -> list[Episode]:
+        """In waves: as many whole groups at a time as `episode.max_concurrent` allows."""
         settings, episodes = self._settings, []
-        for wave, some in enumerate(itertools.batched(tasks, max(settings.max_concurrent // size, 1))):
-            # The user's code need not be deterministic, so one process plays and the others only help it sample.
-            episodes += hosts.led(
-                lambda sample, some=some, wave=wave: self._play_wave(player, some, size, (*seed, wave), sample),  # type: ignore[misc]
-                lambda requests: self._sample(requests, sampling),
-            )
+        groups_a_wave = max(settings.max_concurrent // size, 1)
+        for wave, wave_tasks in enumerate(itertools.batched(tasks, groups_a_wave)):
+            # The user's code need not be deterministic, so one host plays and the others only help it sample.
+            play_wave = functools.partial(self._play_wave, player, wave_tasks, size, (*seed, wave))
+            episodes += hosts.led(play_wave, functools.partial(self._sample, sampling=sampling))
         failed = [(tasks[i // size].id, episode.error) for i, episode in enumerate(episodes) if episode.error]
         if len(failed) > settings.max_failed_fraction * len(episodes):
             raise RunError(
@@ -76,8 +86,9 @@ class Collector:
         return episodes
 
     def _warn_of_long_openings(self, episodes: Sequence[Episode]) -> None:
-        limit = self._inputs.config.rollout.max_prompt_tokens
-        longest = max((int(e.trajectories[0].sampled.argmax()) for e in episodes if e.trajectories), default=0)
+        limit = self._max_prompt_tokens
+        openings = [int(episode.trajectories[0].sampled.argmax()) for episode in episodes if episode.trajectories]
+        longest = max(openings, default=0)
         if longest > limit and not self._warned:
             self._warned = True
             terminal.warn(
@@ -99,7 +110,7 @@ class Collector:
             )
 
         repeated = [task for task in tasks for _ in range(size)]
-        seats = play_all(player, repeated, self._inputs.prompts, self._limits, self._settings.timeout, sample_turn)
+        seats = play_all(player, repeated, self._prompts, self._limits, self._settings.timeout, sample_turn)
         return [self._episode(seat) for seat in seats]
 
     def _episode(self, seat: Seat) -> Episode:
@@ -109,10 +120,13 @@ class Collector:
             messages[-1]["content"] if messages else "",
             messages=messages,
         )
+        if seat.error:
+            return dataclasses.replace(played, error=seat.error)
+        if not transcript.turns and transcript.exhausted:
+            return dataclasses.replace(played, error="its first prompt is longer than the token limits allow")
         if outcome is None or not transcript.turns:
-            unfit = "its first prompt is longer than the token limits allow"
-            return dataclasses.replace(played, error=seat.error or (unfit if transcript.exhausted else _NO_CALL))
-        if outcome.reward is None and not self._inputs.config.rewards:
+            return dataclasses.replace(played, error="it never called the model")
+        if outcome.reward is None and not self._has_reward_functions:
             return dataclasses.replace(played, error="it returned no number, and the config lists no rewards")
         return dataclasses.replace(
             played,
@@ -121,28 +135,3 @@ class Collector:
             reward_parts={} if outcome.reward is None else {"environment": outcome.reward},
             counts={"episodes/turns": len(transcript.turns), **outcome.counts},
         )
-
-    def _score(self, groups: Sequence[Group]) -> list[Score | None]:
-        def with_messages(task: Task, episode: Episode) -> Task:
-            columns = {"conversation": list(episode.messages)} if episode.messages else {}
-            return dataclasses.replace(task, columns=task.columns | columns)
-
-        pairs = [(group.task, episode) for group in groups for episode in group.episodes]
-        sound = [(with_messages(task, episode), episode.completion) for task, episode in pairs if not episode.error]
-        scores = iter(self._inputs.rewards.score([task for task, _ in sound], [text for _, text in sound]))
-        return [None if episode.error else next(scores) for _, episode in pairs]
-
-
-_NO_CALL = "it never called the model"
-
-
-def _grouped(tasks: Sequence[Task], episodes: Sequence[Episode]) -> list[Group]:
-    return list(map(Group, tasks, itertools.batched(episodes, len(episodes) // len(tasks))))
-
-
-def _with_score(episode: Episode, score: Score | None) -> Episode:
-    if score is None:
-        return episode
-    terms = [term for term in (episode.reward, score.total) if term is not None]
-    parts = {**episode.reward_parts, **score.parts}
-    return dataclasses.replace(episode, reward=sum(terms) if terms else None, reward_parts=parts)

@@ -28,9 +28,11 @@ class Seat:
 
     @property
     def over(self) -> bool:
+        """Whether the episode has finished or failed."""
         return self.outcome is not None or self.error is not None
 
     def play(self, player: Player) -> None:
+        """The episode's thread: plays to the end, and records the outcome or the error."""
         outcome = error = None
         try:
             try:
@@ -47,6 +49,7 @@ class Seat:
             self._changed.notify_all()
 
     def deliver(self, sample: Sample) -> None:
+        """Answers the waiting call."""
         self.call, self._answer = None, sample
 
     def _sample(self, prompt: list[int], max_tokens: int) -> Sample:

@@ -19,6 +19,8 @@ _TEXT_KEYS = ("prompts", "question")  # where Tunix's agents look for an observa
 
 
 class EnvironmentPlayer:
+    """Builds a new environment for each episode, and passes its observations and the model's replies back and forth."""
+
     def __init__(
         self,
         environment: Callable[..., Any],
@@ -30,6 +32,7 @@ class EnvironmentPlayer:
         self._task_keyword = _task_keyword(environment, args)
 
     def play(self, session: Session) -> Outcome:
+        """Plays until the environment is done, or the turns or the tokens run out."""
         waiter = _Waiter()
         session.on_end(waiter.close)
         record = task_record(session.task)
@@ -37,9 +40,8 @@ class EnvironmentPlayer:
         env = self._environment(**{self._task_keyword: record}, **self._args)
         if hasattr(env, "close"):
             session.on_end(lambda: waiter.result(env.close()))
-        match waiter.result(env.reset()):
-            case (opening, dict() | None) | opening:
-                reply = session.answer(_with_opening(session.prompts.messages(session.task), _text(opening, columns)))
+        opening = _text(_first_observation(waiter.result(env.reset())), columns)
+        reply = session.answer(_with_opening(session.prompts.messages(session.task), opening))
         if not reply.tokens:
             raise EpisodeFailed("its first observation is longer than rollout.max_prompt_tokens allows")
         total, unparsable = 0.0, 0
@@ -56,8 +58,9 @@ class EnvironmentPlayer:
             reply = session.follow({"role": "user", "content": _text(observation, columns)})
             if not reply.tokens:
                 break
-        if final := getattr(env, "final_reward_fn", None):
-            if (verdict := waiter.result(final())) is None:
+        if getattr(env, "final_reward_fn", None):
+            verdict = waiter.result(env.final_reward_fn())
+            if verdict is None:
                 raise EpisodeFailed("its final_reward_fn returned None")
             total += _number(verdict)
         return Outcome(total, counts={"actions/unparsable": unparsable} if self._parser else {})
@@ -111,6 +114,14 @@ def _task_keyword(environment: Callable[..., Any], args: Mapping[str, Any]) -> s
     return keyword
 
 
+def _first_observation(result: Any) -> Any:
+    """`reset` returns (observation, info), or the observation alone."""
+    match result:
+        case (observation, dict() | None):
+            return observation
+    return result
+
+
 def _step(result: Any) -> tuple[Any, Any, bool]:
     if not isinstance(result, tuple | list) or len(result) not in (4, 5):
         raise EpisodeFailed(f"its step returned {result!r:.80}, not (observation, reward, done, info)")
@@ -129,7 +140,8 @@ def _number(reward: Any) -> float:
 def _text(observation: Any, columns: Collection[str] = ()) -> str:
     """Beside a dict's text, the task's own `columns` stay hidden: Tunix's environments show the answer there."""
     if isinstance(observation, Mapping):
-        if key := next((key for key in _TEXT_KEYS if key in observation), None):
+        key = next((key for key in _TEXT_KEYS if key in observation), None)
+        if key:
             rest = {name: value for name, value in observation.items() if name != key and name not in columns}
             return "\n\n".join(filter(None, [_text(observation[key]), _text(rest)]))
         observation = observation or None

@@ -1,6 +1,5 @@
 """One episode's way to the model. Environments and outside agents both play through it."""
 
-import dataclasses
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,16 +28,21 @@ class Reply:
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a player reports of an episode that ran to its end."""
+
     reward: float | None = None  # added to the reward functions' total
     result: str | None = None  # what the reward functions get as the completion; by default the last reply
     counts: Mapping[str, int] = field(default_factory=dict)  # logged, summed over the step
 
 
 class Player(Protocol):
+    """What plays episodes: an environment or an outside agent."""
+
     def play(self, session: "Session") -> Outcome:
         """Runs one episode, on a thread of its own. An exception leaves the episode unscored."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Ends whatever the player has started."""
 
 
 class Session:
@@ -86,6 +90,7 @@ class Session:
         cleanup()
 
     def end(self) -> None:
+        """Runs the clean-ups that `on_end` collected, the last first."""
         with self._cleanup_lock:
             cleanups, self._cleanups = self._cleanups or [], None
         for cleanup in reversed(cleanups):
@@ -115,7 +120,7 @@ class Session:
             return sample, text
         for length in range(1, len(ids) + 1):
             text = self.prompts.decode(ids[:length])
-            if found := [text.index(mark) for mark in stop if mark and mark in text]:
+            found = [text.index(mark) for mark in stop if mark and mark in text]
+            if found:
                 break
-        kept = {"tokens": sample.tokens[:length], "logprobs": sample.logprobs[:length]}
-        return dataclasses.replace(sample, **kept, stop_reason="stop", has_stop_token=False), text[: min(found)]  # type: ignore[arg-type]
+        return Sample(sample.tokens[:length], sample.logprobs[:length], "stop"), text[: min(found)]

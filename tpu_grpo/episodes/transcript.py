@@ -10,6 +10,8 @@ from tpu_grpo.rollout.requests import Sample
 
 @dataclass(frozen=True)
 class Limits:
+    """An episode's limits, in tokens."""
+
     budget: int
     """For all that follows the first prompt, observations included."""
     context: int
@@ -19,6 +21,8 @@ class Limits:
 
 @dataclass(frozen=True, eq=False)
 class Turn:
+    """One call of the model: its whole prompt, and what was sampled."""
+
     parent: "Turn | None"  # the turn whose ids this one's prompt extends
     prompt: list[int]
     sample: Sample
@@ -26,6 +30,7 @@ class Turn:
 
     @property
     def ids(self) -> list[int]:
+        """The prompt and the sample."""
         return self.prompt + self.sample.tokens.tolist()
 
 
@@ -44,9 +49,11 @@ class Transcript:
         return min(limits.budget - spent, limits.context - size, limits.turn or limits.budget)
 
     def continued_by(self, text: str) -> Turn | None:
+        """The longest turn whose text starts this prompt's, if any."""
         return max((t for t in self.turns if text.startswith(t.text)), key=lambda t: len(t.text), default=None)
 
     def add(self, turn: Turn) -> None:
+        """Records a turn, and counts its new tokens against the limits."""
         self._size += self._new_tokens(turn.prompt) + len(turn.sample.tokens)
         self.turns.append(turn)
 

@@ -1,6 +1,5 @@
 """MaxText models, through `TunixMaxTextAdapter`. Importing that patches `jax.lax`, so it waits until it is needed."""
 
-import importlib.util
 import os
 import tempfile
 from typing import Any
@@ -10,11 +9,10 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from tpu_grpo.config.schema import MaxText
-from tpu_grpo.errors import InputError, MissingExtra, classified
+from tpu_grpo.errors import InputError, classified
 from tpu_grpo.models.architecture import Architecture
 from tpu_grpo.models.decoder import Params, flatten
 from tpu_grpo.models.sharding import FSDP, TP, platform
-from tpu_grpo.rollout.vllm_install import install_command
 
 EMBEDDING, HEAD = "base.token_embedder.embedding", "base.decoder.logits_dense.kernel"
 
@@ -38,12 +36,6 @@ _TUNIX_LAYER_NAMES = {
 }
 
 
-def require_maxtext() -> None:
-    if importlib.util.find_spec("maxtext") is None:
-        extra = "maxtext==0.2.7 aqtp drjax pathwaysutils tiktoken tokamax"
-        raise MissingExtra(f"model.maxtext needs the maxtext extra. Install it with:\n  {install_command(extra)}")
-
-
 def load_maxtext(settings: MaxText, architecture: Architecture, mesh: Mesh, row_tokens: int) -> Any:
     """The checkpoint as a `TunixMaxTextAdapter` with float32 weights, on the devices of `mesh`."""
     from maxtext.utils.model_creation_utils import from_pretrained
@@ -62,6 +54,7 @@ def load_maxtext(settings: MaxText, architecture: Architecture, mesh: Mesh, row_
 
 
 def maxtext_config(settings: MaxText, architecture: Architecture, mesh: Mesh, row_tokens: int) -> Any:
+    """MaxText's settings for this run. It refuses an override of one that the trainer must choose."""
     from maxtext.configs import pyconfig
     from maxtext.utils.globals import MAXTEXT_CONFIGS_DIR
 

@@ -1,0 +1,1 @@
+"""Finding and calling reward functions, and the built-in ones."""

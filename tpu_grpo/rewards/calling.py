@@ -11,11 +11,9 @@ from typing import Any, SupportsFloat
 
 from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.records import Task
-from tpu_grpo.rewards.functions import SAMPLE_INPUTS, Reward, load_reward
+from tpu_grpo.rewards.functions import SAMPLE_INPUTS, RewardFunction
 from tpu_grpo.system.time_limit import Runner, TimeLimitReached
 from tpu_grpo.system.user_code import describe_exception
-
-__all__ = ["Reward", "Score", "Scorer", "load_reward"]
 
 type _Samples = Sequence[tuple[Task, str]]
 
@@ -32,10 +30,10 @@ class _CallFailed(Exception):
     """A call went wrong as a whole, so the task to blame is not known yet."""
 
 
-class Scorer:
+class RewardCaller:
     """Calls each reward function once a batch, giving each call `timeout` seconds."""
 
-    def __init__(self, rewards: Sequence[Reward], timeout: float | None) -> None:
+    def __init__(self, rewards: Sequence[RewardFunction], timeout: float | None) -> None:
         names = [reward.name for reward in rewards]
         if len(set(names)) < len(names):
             raise InputError(f"Two rewards are called {max(names, key=names.count)!r}. Give one a `name`.")
@@ -59,7 +57,7 @@ class Scorer:
         columns = _columns_of(tasks)
         named = {columns.get(source) for reward in self._rewards for source in reward.named(self._columns).values()}
         found = {
-            name: [task.id for task in tasks if (value := task.columns.get(name)) is None or str(value).strip() == ""]
+            name: [task.id for task in tasks if _is_blank(task.columns.get(name))]
             for name in sorted(filter(None, named))
         }
         return {name: ids for name, ids in found.items() if ids}
@@ -74,6 +72,7 @@ class Scorer:
         return [self._combine([column[i] for column in values]) for i in range(len(samples))]
 
     def close(self) -> None:
+        """Ends the event loop of the async functions."""
         self._runner.close()
 
     def _combine(self, values: Sequence[float | None]) -> Score:
@@ -81,7 +80,7 @@ class Scorer:
         terms = [reward.weight * value for reward, value in pairs if value is not None]
         return Score(sum(terms) if terms else None, {reward.name: value for reward, value in pairs})
 
-    def _score_with(self, reward: Reward, samples: _Samples) -> list[float | None]:
+    def _score_with(self, reward: RewardFunction, samples: _Samples) -> list[float | None]:
         try:
             values = self._call(reward, samples, self._timeout)
         except TimeLimitReached:
@@ -94,7 +93,7 @@ class Scorer:
             ) from cause.__cause__
         return [_as_float(value, reward, task) for value, (task, _) in zip(values, samples, strict=True)]
 
-    def _call(self, reward: Reward, samples: _Samples, seconds: float | None) -> list[Any]:
+    def _call(self, reward: RewardFunction, samples: _Samples, seconds: float | None) -> list[Any]:
         keywords = {key: self._values(source, samples) for key, source in reward.bind(self._columns).items()}
         keywords |= reward.args
 
@@ -121,7 +120,9 @@ class Scorer:
         # A copy for each sample, so that a function may consume a list of test cases, say.
         return [copy.deepcopy(task.columns.get(self._columns[source])) for task, _ in samples]
 
-    def _find_failure(self, reward: Reward, samples: _Samples, failure: _CallFailed) -> tuple[_Samples, _CallFailed]:
+    def _find_failure(
+        self, reward: RewardFunction, samples: _Samples, failure: _CallFailed
+    ) -> tuple[_Samples, _CallFailed]:
         for group, seconds in self._retries(samples):
             try:
                 self._call(reward, group, seconds)
@@ -133,7 +134,7 @@ class Scorer:
                 break
         return samples, failure
 
-    def _find_hang(self, reward: Reward, samples: _Samples) -> _Samples:
+    def _find_hang(self, reward: RewardFunction, samples: _Samples) -> _Samples:
         for group, seconds in self._retries(samples):
             try:
                 self._call(reward, group, seconds)
@@ -156,7 +157,7 @@ class Scorer:
                 return
             yield group, left
 
-    def _too_slow(self, reward: Reward, samples: _Samples) -> str:
+    def _too_slow(self, reward: RewardFunction, samples: _Samples) -> str:
         return (
             f"Reward {reward.name!r} did not finish within {self._timeout or 0:g} s on "
             f"{_name_tasks(samples)}. Fix it if it hangs, or raise run.reward_timeout if it is slow."
@@ -168,6 +169,10 @@ def _columns_of(tasks: Sequence[Task]) -> dict[str, str]:
     return {f"{name}_column" if name in SAMPLE_INPUTS else name: name for name in names}
 
 
+def _is_blank(value: Any) -> bool:
+    return value is None or not str(value).strip()
+
+
 def _name_tasks(samples: _Samples) -> str:
     ids = list(dict.fromkeys(repr(task.id) for task, _ in samples))
     if len(ids) == 1:
@@ -175,7 +180,7 @@ def _name_tasks(samples: _Samples) -> str:
     return f"the batch of tasks {', '.join(ids[:8])}" + (f" and {len(ids) - 8} more" if len(ids) > 8 else "")
 
 
-def _as_float(value: Any, reward: Reward, task: Task) -> float | None:
+def _as_float(value: Any, reward: RewardFunction, task: Task) -> float | None:
     number = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(number, list) and len(number) == 1:  # A reward model's [batch, 1] output.
         number = number[0]

@@ -50,6 +50,8 @@ _SYMBOLIC = re.compile(r"[a-zA-Z\\^π√]|^[(\[].*,.*[)\]]$")
 
 @dataclass(frozen=True, slots=True)
 class Number:
+    """An answer that is one plain number."""
+
     value: Fraction
     percent: bool
 

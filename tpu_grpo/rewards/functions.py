@@ -17,7 +17,7 @@ SAMPLE_INPUTS = ("prompts", "completions")
 
 
 @dataclass(frozen=True, slots=True)
-class Reward:
+class RewardFunction:
     """A reward function, its weight in the total, and the constant keyword arguments that it is given."""
 
     name: str
@@ -39,7 +39,8 @@ class Reward:
         for name, parameter in _parameters(self.function)[0].items():
             if name in self.args:
                 continue
-            if source := (name if name in available else by_key.get(column_key(name))):
+            source = name if name in available else by_key.get(column_key(name))
+            if source:
                 bound[name] = source
             elif parameter.default is parameter.empty:
                 raise InputError(
@@ -51,10 +52,10 @@ class Reward:
 
 def load_reward(
     spec: str, weight: float = 1.0, args: Mapping[str, Any] | None = None, name: str | None = None
-) -> Reward:
+) -> RewardFunction:
     """Load a built-in by its name, or a function given as `file.py:function` or `module:function`."""
     function = load_callable(spec, "Reward", _BUILT_IN)
-    reward = Reward(name or spec.rpartition(":")[2], function, weight, dict(args or {}))
+    reward = RewardFunction(name or spec.rpartition(":")[2], function, weight, dict(args or {}))
     if not math.isfinite(weight):
         raise InputError(f"Reward {reward.name!r} has the weight {weight}. Give it a finite number.")
     named, takes_all = _parameters(function)
@@ -62,7 +63,8 @@ def load_reward(
         if parameter.kind is parameter.POSITIONAL_ONLY:
             raise InputError(f"Reward {spec!r} takes {key!r} by position only. Make it take keywords.")
     # The built-ins ignore the columns that they collect, so a misspelt argument would vanish there.
-    takes_all &= function not in _BUILT_IN.values()
+    if function in _BUILT_IN.values():
+        takes_all = False
     for key in reward.args:
         if key in SAMPLE_INPUTS or not (takes_all or key in named):
             options = ", ".join(each for each in named if each not in SAMPLE_INPUTS) or "none"

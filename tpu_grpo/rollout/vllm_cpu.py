@@ -15,18 +15,20 @@ import numpy as np
 
 from tpu_grpo.errors import InputError
 from tpu_grpo.models import softmax
-from tpu_grpo.rollout.vllm_install import TESTED_VERSION, install_command
+from tpu_grpo.system.extras import VLLM_VERSION, install_command
 
 _MAX_POOL_BYTES = 1 << 30
 
 
 def patch_if_on_cpu() -> None:
+    """Does nothing on an accelerator. On a CPU it refuses a vLLM that the patches are not tested with."""
     if jax.default_backend() != "cpu":
         return
     for package in ("vllm-tpu", "tpu-inference"):
-        if (version := importlib.metadata.version(package)) != TESTED_VERSION:
+        version = importlib.metadata.version(package)
+        if version != VLLM_VERSION:
             raise InputError(
-                f"Running vLLM on CPU patches its internals, and is tested with {package} {TESTED_VERSION} only, "
+                f"Running vLLM on CPU patches its internals, and is tested with {package} {VLLM_VERSION} only, "
                 f"not {version}. Install that with:\n  {install_command()}"
             )
     _patch()

@@ -1,0 +1,1 @@
+"""What a run stores and shows: its folder, checkpoints, metrics and report."""

@@ -12,7 +12,9 @@ _MAX_POINTS = 400
 
 
 @dataclass(frozen=True)
-class Line:
+class Curve:
+    """One series of a chart: its points in pixels, and its last value."""
+
     label: str
     points: list[tuple[float, float]]
     last: float
@@ -20,8 +22,10 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
+    """What the report draws. A tick is a position in pixels and its label."""
+
     title: str
-    lines: list[Line]
+    lines: list[Curve]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
@@ -40,7 +44,10 @@ def chart(title: str, series: Mapping[str, Sequence[tuple[int, float]]]) -> Char
     def y(value: float) -> float:
         return round(float(np.interp(value, (y_ticks[0], y_ticks[-1]), (HEIGHT - _BOTTOM, _TOP))), 1)
 
-    lines = [Line(label, [(x(s), y(v)) for s, v in pairs], series[label][-1][1]) for label, pairs in arrays.items()]
+    lines = []
+    for label, pairs in arrays.items():
+        _, last_value = series[label][-1]
+        lines.append(Curve(label, [(x(step), y(value)) for step, value in pairs], last_value))
     x_ticks = [(x(tick), f"{tick:.0f}") for tick in _ticks(*x_range) if tick <= x_range[1] and tick.is_integer()]
     return Chart(title, lines, x_ticks, [(y(tick), f"{tick:.3g}") for tick in y_ticks])
 

@@ -34,22 +34,28 @@ type Arrays = dict[str, jax.Array]
 
 
 class HasState(Protocol):
+    """What a checkpoint is taken from and restored into."""
+
     state: tuple[Any, Any]
     """The trainable weights and the optimiser's state."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
+    """Where a run stands, apart from its arrays: the last whole step, the tasks drawn, and the history."""
+
     step: int = 0
     position: int = 0
     history: Sequence[Sequence[Any]] = ()
 
 
 class DamagedCheckpoint(RunError):
-    pass
+    """This checkpoint cannot be read, though an earlier one may be."""
 
 
 class Checkpoints:
+    """A run's checkpoints. Opening them loads the newest sound one into `holder`, and gives its place as `restored`."""
+
     def __init__(self, folder: RunFolder, run: Run, holder: HasState, base_weights: Arrays) -> None:
         self._folder, self._every, self._holder = folder, run.checkpoint_every, holder
         self._base = checksum(base_weights)
@@ -72,6 +78,7 @@ class Checkpoints:
                 self._manager.close()
 
     def save_if_due(self, progress: Progress) -> None:
+        """Saves every `run.checkpoint_every` steps, and raises if an earlier save has failed meanwhile."""
         with storage.writing(self._folder.checkpoints):
             self._manager.check_for_errors()
         if self._every and progress.step % self._every == 0:
@@ -138,9 +145,8 @@ def restore_weights[T](folder: RunFolder, step: int | None, like: T, base_weight
             except DamagedCheckpoint as error:
                 terminal.warn(str(error))
     saved = ", ".join(path.name for path in paths) or "none"
-    raise InputError(
-        f"{folder.path} has no sound checkpoint{f' of step {step}' * (step is not None)}. Saved steps: {saved}."
-    )
+    wanted = "checkpoint" if step is None else f"checkpoint of step {step}"
+    raise InputError(f"{folder.path} has no sound {wanted}. Saved steps: {saved}.")
 
 
 def saved_steps(folder: RunFolder) -> list[epath.Path]:
@@ -150,15 +156,18 @@ def saved_steps(folder: RunFolder) -> list[epath.Path]:
 
 
 def read_record(path: epath.Path, base_checksum: str) -> dict[str, Any]:
+    """A checkpoint's progress and checksums. It refuses another format version, or other base weights."""
     with _reading(path):
         if not ocp.utils.is_checkpoint_finalized(path):
             raise ValueError("it was never finished")
         record = ocp.JsonCheckpointHandler().restore(path / "progress")
         version = record["format_version"]
-        if version == FORMAT_VERSION and record["step"] != int(path.name):
-            raise ValueError(f"it says that it is step {record['step']}")
-        if version == FORMAT_VERSION and (lost := _RECORD_KEYS - {*record, *record["checksums"]}):
-            raise ValueError(f"it lacks its {min(lost)}")
+        if version == FORMAT_VERSION:
+            if record["step"] != int(path.name):
+                raise ValueError(f"it says that it is step {record['step']}")
+            lost = _RECORD_KEYS - {*record, *record["checksums"]}
+            if lost:
+                raise ValueError(f"it lacks its {min(lost)}")
     if version != FORMAT_VERSION:
         raise InputError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
     if record["checksums"]["base"] != base_checksum:

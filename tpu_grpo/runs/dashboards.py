@@ -18,11 +18,14 @@ _UPLOAD_SECONDS = 60
 
 
 def require_wandb(config: Config) -> None:
+    """Raises MissingExtra if the config asks for Weights & Biases and it is not installed."""
     if config.run.wandb_project and importlib.util.find_spec("wandb") is None:
         raise MissingExtra("run.wandb_project needs Weights & Biases: pip install wandb")
 
 
 class Dashboards(contextlib.ExitStack):
+    """The dashboards that the config asks for, continuing after `step`. Only the first host writes."""
+
     def __init__(self, config: Config, folder: RunFolder, step: int) -> None:
         super().__init__()
         self._board: Any = None
@@ -51,6 +54,7 @@ class Dashboards(contextlib.ExitStack):
             self.callback(self._wandb.finish)
 
     def log(self, step: int, metrics: Mapping[str, float | None]) -> None:
+        """Sends the metrics that have a value."""
         known = {name: value for name, value in metrics.items() if value is not None}
         if self._board:
             for name, value in known.items():

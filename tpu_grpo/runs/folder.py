@@ -1,14 +1,15 @@
 """A run folder: its files, and whether a config may continue it. No JAX."""
 
 import contextlib
+import functools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from etils import epath
 
-from tpu_grpo.config.loading import dump_config, parse_config
+from tpu_grpo.config.loading import build_config, dump_config, parse_sections
 from tpu_grpo.config.schema import Config
 from tpu_grpo.errors import InputError, classified
 from tpu_grpo.runs import storage
@@ -17,34 +18,52 @@ from tpu_grpo.system import terminal
 
 
 class RunFolder:
+    """The files of one run, in a local folder or a bucket."""
+
     def __init__(self, path: str, leader: bool = True) -> None:
         """Of several processes only the `leader` keeps the logs."""
         self.path, self.leader = storage.locate(path), leader
         self.checkpoints, self.identity = self.path / "checkpoints", self.path / "identity.json"
-        self.metrics, self.samples, self.evaluations = self._logs = tuple(
-            storage.Log(self.path / f"{name}.jsonl", leader) for name in ("metrics", "samples", "eval")
-        )
+        self.metrics = storage.Log(self.path / "metrics.jsonl", leader)
+        self.samples = storage.Log(self.path / "samples.jsonl", leader)
+        self.evaluations = storage.Log(self.path / "eval.jsonl", leader)
+        self._logs = (self.metrics, self.samples, self.evaluations)
+        self._config_file = self.path / "config.yaml"
+        self._config: Config | None = None
 
     def holds_run(self) -> bool:
+        """Whether a run has started here."""
         return self.identity.exists()
 
     def has_checkpoints(self) -> bool:
+        """Whether there is any checkpoint, sound or not."""
         return self.checkpoints.exists() and any(self.checkpoints.iterdir())
 
-    def config(self, overrides: list[str] | None = None) -> Config:
-        file = self.path / "config.yaml"
-        if not file.exists():
+    def config(self, overrides: Sequence[str] = ()) -> Config:
+        """The stored config, with `key=value` overrides. The file is read and parsed only once."""
+        if overrides:
+            return build_config(self._sections, str(self._config_file), overrides)
+        if self._config is None:
+            self._config = build_config(self._sections, str(self._config_file))
+        return self._config
+
+    @functools.cached_property
+    def _sections(self) -> dict[str, Any]:
+        if not self._config_file.exists():
             raise InputError(f"{self.path} is not a run folder: it has no config.yaml.")
-        return parse_config(file.read_bytes(), str(file), overrides or ())
+        return parse_sections(self._config_file.read_bytes(), str(self._config_file))
 
     def record(self, config: Config) -> None:
-        storage.write_whole(self.path / "config.yaml", dump_config(config))
+        """Makes this the stored config."""
+        storage.write_whole(self._config_file, dump_config(config))
+        self._config, self._sections = config, config.model_dump()
 
     def continue_with(self, config: Config, step: int) -> None:
         """Goes back to `step`, and records the settings if any step will use them."""
         if not self.leader:
             return
-        if not step and (logged := sum(1 for _ in self.metrics.read())):
+        logged = 0 if step else sum(1 for _ in self.metrics.read())
+        if logged:
             terminal.warn(f"{self.path} has no checkpoint, so its {logged} steps are done again.")
         stored = self.config()
         changes = _differences(_settings(stored), _settings(config))
@@ -61,6 +80,7 @@ class RunFolder:
             log.rewind(step or -1)
 
     def flush(self) -> None:
+        """Makes the logs durable."""
         for log in self._logs:
             log.flush()
 
@@ -76,7 +96,8 @@ def claim(config: Config, fingerprints: Mapping[str, str | None]) -> Iterator[Ru
     with lock(path):
         folder, identity, resumes = RunFolder(config.run.dir), _identity(config, fingerprints), False
         if not folder.holds_run():
-            if taken := [name for name in _RUN_FILES if (path / name).exists()]:
+            taken = [name for name in _RUN_FILES if (path / name).exists()]
+            if taken:
                 raise InputError(
                     f"{path} is not a run folder, and a run would replace its {taken[0]}. Choose another run.dir."
                 )
@@ -99,11 +120,12 @@ _RUN_FILES = ("config.yaml", "metrics.jsonl", "samples.jsonl", "eval.jsonl", "ch
 
 def _identity(config: Config, fingerprints: Mapping[str, str | None]) -> dict[str, Any]:
     """What must not change for a checkpoint to mean the same thing."""
+    model = config.model
     identity = {
-        "model.name": config.model.name,
-        "model.lora": config.model.lora and config.model.lora.model_dump(),
-        "model.maxtext": config.model.maxtext and config.model.maxtext.model_dump(exclude={"overrides"}),
-        "model.dtype": config.model.lora and config.model.dtype,  # a frozen base is stored in it
+        "model.name": model.name,
+        "model.lora": model.lora.model_dump() if model.lora else None,
+        "model.maxtext": model.maxtext.model_dump(exclude={"overrides"}) if model.maxtext else None,
+        "model.dtype": model.dtype if model.lora else None,  # a frozen base is stored in it
         **fingerprints,
         "data.system_prompt": config.data.system_prompt,
         "data.template_kwargs": config.data.template_kwargs,
@@ -114,6 +136,7 @@ def _identity(config: Config, fingerprints: Mapping[str, str | None]) -> dict[st
 
 
 def check_adapters(trained: Config, wanted: Config) -> None:
+    """Refuses to open a run's checkpoints with other LoRA settings than it was trained with."""
     if trained.model.lora != wanted.model.lora:
         raise InputError(f"The run was trained with model.lora ({trained.model.lora}), which cannot change now.")
 
@@ -151,6 +174,7 @@ def _check_same(stored: dict[str, Any], wanted: dict[str, Any], folder: RunFolde
     paths = [str(identity.get("model.name")) for identity in (stored, wanted)]
     if all(map(os.path.isabs, paths)) and len(set(map(os.path.basename, paths))) == 1:
         stored = stored | {"model.name": paths[1]}  # the folder has moved; a checkpoint checks the weights themselves
-    if changes := _differences(stored, wanted):
+    changes = _differences(stored, wanted)
+    if changes:
         lines = [f"{folder.path} holds a different run:", *changes]
         raise InputError("\n".join([*lines, "Restore those settings to resume it, or choose another run.dir."]))

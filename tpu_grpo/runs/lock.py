@@ -18,7 +18,9 @@ _SILENT_BEATS = 3
 
 
 def lock(folder: epath.Path) -> contextlib.AbstractContextManager[None]:
-    return (_file_lock if storage.is_local(folder) else _lease)(folder / ".lock")
+    """Holds the folder for this run, or raises InputError if a live run has it."""
+    path = folder / ".lock"
+    return _file_lock(path) if storage.is_local(folder) else _lease(path)
 
 
 def _taken(path: epath.Path) -> InputError:
@@ -46,11 +48,13 @@ def _lease(path: epath.Path) -> Iterator[None]:
         except FileNotFoundError:
             return None
 
-    if (seen := read()) is not None:
+    seen = read()
+    if seen is not None:
         terminal.say(f"Checking whether the run that locked {path.parent} is still alive.")
         for _ in range(_SILENT_BEATS * 5):
             time.sleep(HEARTBEAT_SECONDS / 5)
-            if (now := read()) is None:
+            now = read()
+            if now is None:
                 break
             if now != seen:
                 raise _taken(path)

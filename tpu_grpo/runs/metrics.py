@@ -12,6 +12,7 @@ type Metrics = dict[str, float | None]
 
 
 def group_metrics(groups: Sequence[Group]) -> Metrics:
+    """The metrics of a step's rewards, lengths and episodes. None stands for no value."""
     episodes = [episode for group in groups for episode in group.episodes]
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
     lengths = [episode.num_sampled for episode in episodes]
@@ -32,15 +33,17 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
         metrics["episodes/failed"] = sum(episode.error is not None for episode in episodes)
     for name in dict.fromkeys(name for episode in episodes for name in episode.counts):
         metrics[name] = sum(episode.counts.get(name, 0) for episode in episodes)
-    if judged := [e.reward for g in groups if g.task.columns.get(TRUE_REWARD) is not None for e in g.episodes]:
-        metrics["verification/reward"] = mean(judged)
+    verifications = [group for group in groups if group.task.columns.get(TRUE_REWARD) is not None]
+    if verifications:
+        metrics["verification/reward"] = mean([episode.reward for group in verifications for episode in group.episodes])
     return metrics
 
 
 def sample_records(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
+    """The lines of samples.jsonl for these groups, one an episode."""
     for index, group in enumerate(groups):
         for episode in group.episodes:
-            yield {
+            record = {
                 "step": step,
                 "group": index,
                 "task_id": group.task.id,
@@ -50,7 +53,12 @@ def sample_records(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any
                 "rewards": dict(episode.reward_parts),
                 "tokens": episode.num_sampled,
                 "stop_reason": "length" if episode.truncated else "stop",
-            } | {key: value for key, value in (("conversation", episode.messages), ("error", episode.error)) if value}
+            }
+            if episode.messages:
+                record["conversation"] = episode.messages
+            if episode.error:
+                record["error"] = episode.error
+            yield record
 
 
 def diagnose(metrics: Metrics) -> dict[str, str]:
@@ -63,7 +71,8 @@ def diagnose(metrics: Metrics) -> dict[str, str]:
             f"Every group has equal rewards (mean {metrics['reward/mean']:.3g}), so the rewards teach nothing. "
             "If that goes on, the tasks are too easy or too hard, or the reward does not tell samples apart."
         )
-    if (truncated := metrics.get("samples/truncated_fraction") or 0) > 0.5:
+    truncated = metrics.get("samples/truncated_fraction") or 0
+    if truncated > 0.5:
         warnings["truncated"] = (
             f"Most samples ({truncated:.0%}) were truncated at the token limit before they finished. "
             "If that goes on, raise rollout.max_completion_tokens or ask for shorter answers."
@@ -74,5 +83,6 @@ def diagnose(metrics: Metrics) -> dict[str, str]:
 
 
 def mean(values: Sequence[float | None]) -> float | None:
+    """Of the values that are not None, or None if there are none."""
     known = [value for value in values if value is not None]
     return float(np.mean(known)) if known else None

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import datetime
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Self
 
@@ -21,6 +22,8 @@ _STEPS_BETWEEN_WARNINGS = 100
 
 
 class Monitor(contextlib.ExitStack):
+    """The one place that the loop reports to. `step` is the last one done before this start."""
+
     def __init__(self, config: Config, folder: RunFolder, step: int) -> None:
         super().__init__()
         self._config, self._folder = config, folder
@@ -42,6 +45,7 @@ class Monitor(contextlib.ExitStack):
         return self
 
     def stepped(self, step: int, groups: Sequence[Group], measured: Mapping[str, float]) -> None:
+        """Logs a step, shows its status, and warns of what looks wrong."""
         metrics: Metrics = group_metrics(groups) | {k: v if math.isfinite(v) else None for k, v in measured.items()}
         metrics["tokens/per_second"] = speed = (metrics["tokens/sampled"] or 0) / measured["time/step"]
         self._folder.samples.append(sample_records(step, groups[: self._config.run.logged_groups]))
@@ -51,7 +55,7 @@ class Monitor(contextlib.ExitStack):
         steps, reward = self._config.train.steps, metrics["reward/mean"]
         self._seconds.append(measured["time/step"])
         # The median, since the first step's compilation says nothing about the rest.
-        left = round((steps - step) * sorted(self._seconds)[(len(self._seconds) - 1) // 2])
+        left = round((steps - step) * statistics.median_low(self._seconds))
         status = (
             f"reward {'none' if reward is None else f'{reward:.3f}'}  gap {measured['logprob_gap/mean']:.0e}  "
             f"{speed:,.0f} tokens/s  {datetime.timedelta(seconds=left)} left"
@@ -62,9 +66,11 @@ class Monitor(contextlib.ExitStack):
             terminal.say(f"step {step}/{steps}  {status}")
 
         warnings = diagnose(metrics)
-        if too_long := measured["prompts/too_long"]:
+        too_long = measured["prompts/too_long"]
+        if too_long:
             warnings["long"] = f"Prompts longer than rollout.max_prompt_tokens are passed over: {too_long} here."
-        if failed := [(group.task.id, e.error) for group in groups for e in group.episodes if e.error]:
+        failed = [(group.task.id, episode.error) for group in groups for episode in group.episodes if episode.error]
+        if failed:
             warnings["failed"] = (
                 f"{len(failed)} episodes are unscored. The first, of task {failed[0][0]!r}: {failed[0][1]}"
             )
@@ -74,6 +80,7 @@ class Monitor(contextlib.ExitStack):
                 terminal.warn(f"Step {step}: {text}")
 
     def evaluated(self, evaluation: Evaluation | None) -> None:
+        """Shows an evaluation, if there was one."""
         if evaluation is not None:
             terminal.say(evaluation.describe())
             self._dashboards.log(evaluation.step, {f"eval/{k}": v.mean for k, v in evaluation.estimates().items()})

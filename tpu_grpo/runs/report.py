@@ -1,4 +1,4 @@
-"""`tpu-grpo report`: one offline HTML page about a run. No JAX."""
+"""One offline HTML page about a run. No JAX."""
 
 import itertools
 from collections.abc import Iterable
@@ -20,6 +20,7 @@ _RECENT_STEPS = 10
 
 
 def write_report(folder: RunFolder) -> epath.Path:
+    """Writes the folder's report.html from its logs, and returns the path."""
     config, metrics = folder.config(), list(folder.metrics.read())
     evaluations = [Evaluation(**record) for record in folder.evaluations.read()]
     recent = metrics[-_RECENT_STEPS:]
@@ -41,7 +42,8 @@ def write_report(folder: RunFolder) -> epath.Path:
         size=(charts.WIDTH, charts.HEIGHT),
         groups=_groups(folder.samples.read(), [line["step"] for line in metrics]),
     )
-    storage.write_whole(path := folder.path / "report.html", page)
+    path = folder.path / "report.html"
+    storage.write_whole(path, page)
     return path
 
 
@@ -50,8 +52,12 @@ def _charts(metrics: list[dict[str, Any]], evaluations: list[Evaluation]) -> lis
         return {label: [(m["step"], m[key]) for m in metrics if m.get(key) is not None] for label, key in keys.items()}
 
     parts = {key.removeprefix("rewards/"): key for line in metrics for key in line if key.startswith("rewards/")}
-    held_out = [(e.step, estimate.mean) for e in evaluations if (estimate := e.estimates().get("reward"))]
-    rewards = series(training="reward/mean") | {"held out": held_out} | (series(**parts) if len(parts) > 1 else {})
+    estimates = [(evaluation.step, evaluation.estimates()) for evaluation in evaluations]
+    held_out = [(step, found["reward"].mean) for step, found in estimates if "reward" in found]
+    rewards = series(training="reward/mean") | {"held out": held_out}
+    if len(parts) > 1:
+        rewards |= series(**parts)
+    times = series(**{phase: f"time/{phase}" for phase in ("sample", "reward", "update", "sync")})
     return [
         charts.chart("Reward", rewards),
         charts.chart("Completion length, in tokens", series(mean="length/mean", longest="length/max")),
@@ -64,13 +70,7 @@ def _charts(metrics: list[dict[str, Any]], evaluations: list[Evaluation]) -> lis
         ),
         charts.chart("Gradient norm", series(norm="grad_norm")),
         # The first step's compilation would flatten the rest.
-        charts.chart(
-            "Time by phase, in seconds",
-            {
-                phase: pairs[1:] or pairs
-                for phase, pairs in series(**{p: f"time/{p}" for p in ("sample", "reward", "update", "sync")}).items()
-            },
-        ),
+        charts.chart("Time by phase, in seconds", {phase: pairs[1:] or pairs for phase, pairs in times.items()}),
     ]
 
 

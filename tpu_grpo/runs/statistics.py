@@ -15,6 +15,8 @@ from tpu_grpo.runs.metrics import mean
 
 
 class Estimate(NamedTuple):
+    """A mean with its 95% interval."""
+
     mean: float
     low: float
     high: float
@@ -53,6 +55,7 @@ class Evaluation:
     tasks: list[dict[str, Any]]
 
     def estimates(self) -> dict[str, Estimate]:
+        """The total reward, each function's, pass@1 and pass@k, by name."""
         columns = {"reward": [mean(task["reward"]) for task in self.tasks]}
         for name in dict.fromkeys(name for task in self.tasks for name in task["rewards"]):
             columns[f"rewards/{name}"] = [task["rewards"].get(name) for task in self.tasks]
@@ -66,6 +69,7 @@ class Evaluation:
         return estimates
 
     def describe(self) -> str:
+        """The estimates, as lines for the terminal."""
         lines = [f"  {name:<28}{estimate}" for name, estimate in self.estimates().items()]
         title = f"Evaluation at step {self.step} on {len(self.tasks)} tasks, with 95% intervals"
         return "\n".join([f"{title} (a reward of {self.pass_reward:g} passes):", *lines])
@@ -83,7 +87,9 @@ def verdict(before: Evaluation, after: Evaluation) -> str:
     change = mean_interval(differences.tolist())
     # A t interval overstates a few tasks that all move one way. By chance, m tasks do so 2 times in 2^m.
     measurable = np.count_nonzero(differences) >= 6 and not change.low <= 0 <= change.high
-    word = "no measurable change" if not measurable else "improved" if change.mean > 0 else "got worse"
+    word = "no measurable change"
+    if measurable:
+        word = "improved" if change.mean > 0 else "got worse"
     return (
         f"Verdict: {word}. Held-out reward went from {pairs[:, 0].mean():.3f} at step {before.step} to "
         f"{pairs[:, 1].mean():.3f} at step {after.step}; the paired change over {len(pairs)} tasks is {change}, "

@@ -24,11 +24,13 @@ _UPLOAD_SECONDS = 30
 
 
 def locate(path: str | os.PathLike[str]) -> epath.Path:
+    """A URL as it is, and a local path made absolute."""
     name = os.fspath(path)
     return epath.Path(name if "://" in name else Path(name).expanduser().absolute())
 
 
 def is_local(path: epath.Path) -> bool:
+    """Whether the path is on a file system, and not in an object store."""
     return "://" not in os.fspath(path)
 
 
@@ -109,9 +111,11 @@ class Log:
                 path.copy(self._local)
 
     def read(self) -> Iterator[dict[str, Any]]:
+        """The records, oldest first."""
         return read_lines(self._local) if self._kept else iter(())
 
     def append(self, records: Iterable[dict[str, Any]]) -> None:
+        """Adds records. In an object store they arrive with the next upload, or at `flush`."""
         if not self._kept:
             return
         with writing(self._local), open(self._local, "a", encoding="ascii") as file:

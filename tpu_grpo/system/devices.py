@@ -1,6 +1,7 @@
 """Sets JAX up for this host. Without a TPU, that keeps the TPU libraries off the network."""
 
 import importlib.util
+import math
 import os
 from pathlib import Path
 
@@ -31,8 +32,8 @@ _VLLM_OFFLINE = {
 
 def uses_tpu() -> bool:
     """Answers without starting a backend, since starting libtpu is what queries the metadata server."""
-    if platforms := jax.config.jax_platforms:
-        return platforms.split(",")[0] in ("tpu", "proxy")
+    if jax.config.jax_platforms:
+        return jax.config.jax_platforms.split(",")[0] in ("tpu", "proxy")
     return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
 
 
@@ -56,7 +57,7 @@ def configure_jax(min_devices: int, dtype: str) -> None:
     os.environ.setdefault("VLLM_XLA_CACHE_PATH", jax.config.jax_compilation_cache_dir)  # vLLM overwrites JAX's folder
     chosen = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "") or jax.config.jax_num_cpu_devices > 0
     if jax.config.jax_platforms == "cpu" and not chosen:  # a laptop rehearses a slice on simulated devices
-        jax.config.update("jax_num_cpu_devices", -(-min_devices // process_count()))
+        jax.config.update("jax_num_cpu_devices", math.ceil(min_devices / process_count()))
 
 
 def process_count() -> int:
@@ -92,6 +93,7 @@ def join_slice() -> int:
 
 
 def uses_pathways() -> bool:
+    """Whether this one process drives a whole slice through Pathways' proxy."""
     return "proxy" in (jax.config.jax_platforms or "")
 
 

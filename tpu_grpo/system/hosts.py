@@ -1,4 +1,4 @@
-"""Host-side work across the processes of one JAX program. With one process, all of this is a plain call."""
+"""Work that the hosts of one JAX program share, each host being one process. On one host, all is a plain call."""
 
 import contextlib
 import os
@@ -17,6 +17,7 @@ type Shared = Callable[[Any], Any]
 
 
 def is_leader() -> bool:
+    """Whether this is the first host, which writes the logs and runs the code that must run only once."""
     return jax.process_index() == 0
 
 
@@ -53,8 +54,9 @@ def on_each[T](function: Callable[[], T]) -> T:
         result = function()
     except (InputError, RunError) as failure:
         error = failure
-    if found := next(filter(None, [error, *gather(error)]), None):
-        raise found
+    for found in [error, *gather(error)]:  # this host's own first, which has its traceback
+        if found is not None:
+            raise found
     return result  # type: ignore[return-value]
 
 
@@ -65,7 +67,8 @@ def on_leader[T](function: Callable[[], T]) -> T:
 
 def divided[T, R](function: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
     """`function(items)`, with each process doing a share."""
-    start, stop = (len(items) * i // jax.process_count() for i in (jax.process_index(), jax.process_index() + 1))
+    index, count = jax.process_index(), jax.process_count()
+    start, stop = len(items) * index // count, len(items) * (index + 1) // count
     return [result for share in gather(on_each(lambda: function(items[start:stop]))) for result in share]
 
 

@@ -1,7 +1,6 @@
-"""Process-wide settings, which the commands make before any heavy library loads."""
+"""Keeps the libraries' own logs and prints off the terminal."""
 
 import contextlib
-import gc
 import io
 import logging
 import os
@@ -52,17 +51,6 @@ def _unless_loop_closed(report: "sys.UnraisableHookArgs") -> None:
 
 
 @contextlib.contextmanager
-def long_lived() -> Iterator[None]:
-    """For making millions of objects that stay. The garbage collector would walk them again and again."""
-    gc.disable()
-    try:
-        yield
-        gc.freeze()
-    finally:
-        gc.enable()
-
-
-@contextlib.contextmanager
 def muffled() -> Iterator[None]:
     """Holds back what native code prints, such as vLLM's start-up, and shows it only after a failure."""
     if logging.getLogger().isEnabledFor(logging.INFO):
@@ -82,7 +70,8 @@ def muffled() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _redirected(descriptor: int, target: int) -> Iterator[None]:
-    stream, saved = (sys.stdout, sys.stderr)[descriptor - 1], os.dup(descriptor)
+    stream = sys.stdout if descriptor == 1 else sys.stderr
+    saved = os.dup(descriptor)
     stream.flush()
     os.dup2(target, descriptor)
     try:

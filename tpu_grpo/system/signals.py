@@ -16,6 +16,8 @@ class Stopped(KeyboardInterrupt):
 
 
 class StopSignals:
+    """A context in which a stop signal raises `Stopped`, and which restores the earlier handlers."""
+
     def __init__(self) -> None:
         self.held = False
         self._received: int | None = None
@@ -23,8 +25,9 @@ class StopSignals:
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # as under nohup
-        numbers = [signal.SIGINT, signal.SIGTERM, *hang_up]
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it, and that stands
+            numbers.append(signal.SIGHUP)
         self._previous = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
@@ -37,15 +40,19 @@ class StopSignals:
         self._gather = gather
 
     def hold(self) -> None:
+        """Makes a signal wait for `release`."""
         self.held = True
 
     def release(self) -> None:
-        received = self._received
+        """Raises `Stopped` if a signal has come, and lets later ones through."""
         if self._gather:
-            received = next(filter(None, self._gather(received)), None)
-        self.held = False
-        if number := received if self._gather else self._received:
-            raise Stopped(number)
+            received = [number for number in self._gather(self._received) if number]
+            self.held = False
+        else:
+            self.held = False  # first, so that no signal slips between the two lines
+            received = [self._received] if self._received else []
+        if received:
+            raise Stopped(received[0])
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         if self._received is not None:
@@ -59,7 +66,8 @@ class StopSignals:
 
 def _leave_to_the_parent() -> None:
     """A child that a reward function forks must die when it is terminated, and has no state to save."""
-    if isinstance(owner := getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopSignals):
+    owner = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    if isinstance(owner, StopSignals):
         owner.__exit__()
 
 

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 
 class Stopwatch:
+    """Times one step. `with watch(phase):` adds the block's time to that phase."""
+
     def __init__(self) -> None:
         self._start = time.perf_counter()
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -18,5 +20,6 @@ class Stopwatch:
         self._seconds[phase] += time.perf_counter() - start
 
     def metrics(self) -> dict[str, float]:
+        """Seconds of each phase, and of the whole step so far."""
         seconds = self._seconds | {"step": time.perf_counter() - self._start}
         return {f"time/{phase}": value for phase, value in seconds.items()}

@@ -1,6 +1,7 @@
 """What the commands print. Prompts and completions stay text here: no markup, no control codes."""
 
 import re
+import textwrap
 
 from rich.console import Console
 
@@ -11,19 +12,29 @@ _errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, st
 
 
 def printable(text: str) -> str:
+    """The text with its control characters written as escapes."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def quoted(text: str) -> str:
+    """The text with a bar before each line, so that its edges and blank lines show."""
+    return textwrap.indent(text, "  | ", lambda _: True)
+
+
 def say(text: str) -> None:
+    """Prints to standard output."""
     console.print(printable(text))
 
 
 def warn(text: str) -> None:
+    """Prints a warning: to standard error, or above the progress bar on a terminal."""
     if console.quiet:  # one of several processes, which all have the same warnings
         return
     # A live progress bar redraws itself around its own console's lines only.
-    (console if console.is_terminal else _errors).print(f"Warning: {printable(text)}", style="yellow")
+    target = console if console.is_terminal else _errors
+    target.print(f"Warning: {printable(text)}", style="yellow")
 
 
 def fail(text: str) -> None:
+    """Prints an error to standard error."""
     _errors.print(f"Error: {printable(text)}", style="red")

@@ -77,12 +77,14 @@ class Runner:
         return function() if seconds is None else _call_interruptibly(function, seconds, last_words)
 
     def close(self) -> None:
+        """Cancels what the async functions left running, and closes their loop."""
         loop, self._loop = self._loop, None
         if loop is None or loop.is_running():
             return
 
         def shut_down() -> None:
-            if tasks := asyncio.all_tasks(loop):
+            tasks = asyncio.all_tasks(loop)
+            if tasks:
                 for task in tasks:
                     task.cancel()
                 loop.run_until_complete(asyncio.wait(tasks))

@@ -34,9 +34,8 @@ def load_callable(
     module = _import(location, f"{label} {spec!r}")
     found = getattr(module, name, None)
     if not callable(found) or (inspect.isclass(found) and not classes):
-        names = [
-            key for key, value in vars(module).items() if (inspect.isclass if classes else inspect.isfunction)(value)
-        ]
+        is_wanted = inspect.isclass if classes else inspect.isfunction
+        names = [key for key, value in vars(module).items() if is_wanted(value)]
         raise InputError(
             f"{label} {spec!r}: {location} has no {kind} {name!r}.{_suggestion(name, names)} "
             f"Its {kinds} are: {', '.join(names) or 'none'}."
@@ -67,7 +66,8 @@ def _import(location: str, subject: str) -> ModuleType:
     if is_file and not path.is_file():
         raise InputError(f"{subject}: no such file as {path}. Correct the path.")
     # As for a script, neighbours are importable; but last, so that they cannot shadow a library.
-    if (folder := str(path.parent) if is_file else os.getcwd()) not in sys.path:
+    folder = str(path.parent) if is_file else os.getcwd()
+    if folder not in sys.path:
         sys.path.append(folder)
     try:
         return _import_file(path, path.read_bytes()) if is_file else importlib.import_module(location)

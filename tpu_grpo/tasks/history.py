@@ -24,6 +24,8 @@ _VERIFY = (
 
 @dataclass(frozen=True, slots=True)
 class PastRollout:
+    """A scored episode of an earlier step, as text."""
+
     task_id: str
     prompt: str
     completion: str
@@ -47,6 +49,7 @@ class History:
         return allowed[int(rng.random() * len(allowed))] if allowed else None  # the one frozen stream of `random`
 
     def record(self, groups: Iterable[Group]) -> None:
+        """Adds the groups' scored episodes. The oldest make room."""
         self._rollouts.extend(
             PastRollout(group.task.id, group.task.question, episode.completion, episode.reward)
             for group in groups
@@ -56,6 +59,7 @@ class History:
         )
 
     def saved(self) -> list[tuple[Any, ...]]:
+        """The rollouts as plain values for a checkpoint, which the constructor takes back."""
         return [(r.task_id, r.prompt, r.completion, r.reward) for r in self._rollouts]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Message, Task
+from tpu_grpo.system import terminal
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,8 @@ class PromptBuilder:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._system_prompt = system_prompt
         self._template_kwargs = dict(template_kwargs or {})
-        if reserved := sorted(_RESERVED_KWARGS.intersection(self._template_kwargs)):
+        reserved = sorted(_RESERVED_KWARGS.intersection(self._template_kwargs))
+        if reserved:
             raise InputError(f"data.template_kwargs cannot set {reserved[0]!r}: the trainer does. Remove it.")
         self._has_template = bool(tokenizer.chat_template or self._template_kwargs.get("chat_template"))
         if self._template_kwargs and not self._has_template:
@@ -77,6 +79,10 @@ class PromptBuilder:
                 "Check the messages, data.system_prompt and data.template_kwargs."
             ) from error
 
+    def describe(self, task: Task) -> str:
+        """The task's prompt as the model sees it, for the terminal."""
+        return terminal.quoted(self.render(self.messages(task)))
+
     def after_reply(self, messages: Sequence[Message], observation: Message) -> str:
         """The text between the content of a reply to `messages` and the start of the next reply."""
         mark = f"reply{uuid.uuid4().hex}"
@@ -86,13 +92,15 @@ class PromptBuilder:
         return text.rpartition(mark)[2]
 
     def decode(self, ids: Sequence[int]) -> str:
+        """The text of these ids, special tokens included."""
         return self._tokenizer.decode(list(ids))
 
     def encode_text(self, text: str) -> list[int]:
         """Half an emoji, which tokenizers reject, becomes a question mark."""
         ids = self._tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=False, verbose=False)
         # JAX would look up another token's embedding, in the sampler and the trainer alike.
-        if self._vocab_size and (top := max(ids, default=0)) >= self._vocab_size:
+        top = max(ids, default=0)
+        if self._vocab_size and top >= self._vocab_size:
             raise InputError(
                 f"A prompt holds the token {self.decode([top])!r} (id {top}), but the model has embeddings for only "
                 f"{self._vocab_size} ids. Resize them, or use the model's own tokenizer."
@@ -100,6 +108,7 @@ class PromptBuilder:
         return ids
 
     def encode(self, task: Task) -> list[int]:
+        """The ids of the task's prompt. An error names the task."""
         try:
             text = self.render(self.messages(task))
             text.encode()  # Tokenizers reject half an emoji with a TypeError that names nothing.

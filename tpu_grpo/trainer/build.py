@@ -22,7 +22,9 @@ from tpu_grpo.models.decoder import Decoder, Params, flatten
 from tpu_grpo.models.loading import abstract_model, load_weights
 from tpu_grpo.models.maxtext import load_maxtext
 from tpu_grpo.models.source import model_folder
+from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rollout.jax_rollout import JaxRollout
+from tpu_grpo.rollout.requests import Engine
 from tpu_grpo.system import quiet
 from tpu_grpo.trainer.inputs import Inputs
 from tpu_grpo.update.maxtext_scoring import MaxTextScorer
@@ -34,17 +36,22 @@ CHUNK_TOKENS = 256
 
 
 @dataclasses.dataclass(frozen=True)
-class Trainer:
-    cluster: ShardedRLCluster
+class Parts:
+    """What does a step's work. The cluster holds the model and the sampler."""
+
     collector: Collector
+    rewards: RewardCaller
     updater: Updater
+    cluster: ShardedRLCluster
 
     @property
     def model(self) -> Any:
+        """The actor: the model that is trained."""
         return self.cluster.actor_trainer.model
 
 
-def build_trainer(inputs: Inputs) -> Trainer:
+def build_parts(inputs: Inputs) -> Parts:
+    """Loads the model onto the devices, and starts the sampler."""
     config, architecture = inputs.config, inputs.architecture
     mesh, sampler_mesh = meshes(config, jax.devices())
     with quiet.muffled():
@@ -74,7 +81,21 @@ def build_trainer(inputs: Inputs) -> Trainer:
         max_completion_tokens=config.rollout.max_completion_tokens,
         grammar=inputs.grammar,
     )
-    return Trainer(cluster, Collector(cluster.rollout, inputs), updater)
+    return Parts(collector(inputs, cluster.rollout), inputs.rewards, updater, cluster)
+
+
+def collector(inputs: Inputs, engine: Engine) -> Collector:
+    """What samples this run's episodes from `engine`."""
+    config = inputs.config
+    return Collector(
+        engine,
+        inputs.prompts,
+        config.rollout,
+        config.episode,
+        player=inputs.player,
+        grammar=inputs.grammar,
+        has_reward_functions=bool(config.rewards),
+    )
 
 
 def load_actor(config: Config, architecture: Architecture, mesh: Mesh, *, abstract: bool = False) -> Any:
@@ -91,22 +112,26 @@ def load_actor(config: Config, architecture: Architecture, mesh: Mesh, *, abstra
     else:
         model = load_weights(config.model.name, plain, mesh, stored_as)
     model.architecture = architecture
-    return lora.add_adapters(model, adapters.rank, adapters.alpha, config.run.seed, mesh) if adapters else model
+    if adapters:
+        return lora.add_adapters(model, adapters.rank, adapters.alpha, config.run.seed, mesh)
+    return model
 
 
 def base_weights(model: Any) -> Params:
+    """The model's weights without its LoRA adapters."""
     return {path: x for path, x in flatten(nnx.state(model, nnx.Param)).items() if not lora.is_adapter(path)}
 
 
 def meshes(config: Config, devices: Sequence[Any]) -> tuple[Mesh, Mesh]:
     """The actor's and the sampler's."""
     actor, sampler = config.device_split(len(devices))
-    return sharding.make_mesh(devices[:actor], config.mesh.tp), sharding.make_mesh(
-        devices[-sampler:], config.sampler_tp
-    )
+    actor_mesh = sharding.make_mesh(devices[:actor], config.mesh.tp)
+    sampler_mesh = sharding.make_mesh(devices[-sampler:], config.sampler_tp)
+    return actor_mesh, sampler_mesh
 
 
 def rollout_engine(config: Config, architecture: Architecture, mesh: Mesh) -> tuple[Any, RolloutConfig]:
+    """The sampler's class and its settings, in the form that Tunix's cluster takes."""
     rollout, (dp, tp) = config.rollout, mesh.devices.shape
     settings = RolloutConfig(
         max_prompt_length=rollout.max_prompt_tokens,
@@ -145,6 +170,9 @@ def optimizer(train: Train) -> optax.GradientTransformation:
 
 
 def scorer(config: Config, model: Any, mesh: Mesh) -> Scorer:
+    """What computes the logprobs and gradients of packed rows for this model."""
     chunk = math.gcd(config.row_tokens(mesh.shape[sharding.FSDP]), CHUNK_TOKENS)
-    settings = Decoder(model.architecture, mesh), config.rollout.temperature, chunk
-    return MaxTextScorer(*settings, model) if config.model.maxtext else Scorer(*settings)
+    decoder, temperature = Decoder(model.architecture, mesh), config.rollout.temperature
+    if config.model.maxtext:
+        return MaxTextScorer(decoder, temperature, chunk, model)
+    return Scorer(decoder, temperature, chunk)

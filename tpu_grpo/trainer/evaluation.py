@@ -5,98 +5,89 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Collection, Sequence
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any
 
-from tpu_grpo.errors import InputError
-from tpu_grpo.records import Group, Task
+from tpu_grpo.config.schema import Config
+from tpu_grpo.episodes.collector import Collector
+from tpu_grpo.records import Group
+from tpu_grpo.rewards.calling import RewardCaller
+from tpu_grpo.rewards.groups import score_groups
 from tpu_grpo.rollout.requests import Sampling
-from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.runs.metrics import mean
 from tpu_grpo.runs.statistics import Evaluation, verdict
-from tpu_grpo.system import terminal
-from tpu_grpo.system.stopwatch import Stopwatch
+from tpu_grpo.runs.storage import Log
+from tpu_grpo.system import hosts, terminal
 from tpu_grpo.tasks.history import History
-from tpu_grpo.trainer.inputs import Inputs
+from tpu_grpo.tasks.preparing import ReadyTask, TaskPreparer
 
 _EVALUATION = 1  # keeps evaluation's random streams apart from training's
 _TASKS_A_BATCH = 256
 
 
-class Collector(Protocol):
-    def collect(
-        self, tasks: Sequence[Task], size: int, sampling: Sampling, seed: tuple[int, ...], watch: Stopwatch
-    ) -> list[Group]: ...
-
-
-def usable_eval_tasks(inputs: Inputs) -> list[Task]:
-    """The held-out tasks that fit, with a warning for those that do not, or that training also sees."""
-    tasks = list(filter(inputs.fits, inputs.eval_tasks))
-    if inputs.eval_tasks and not tasks:
-        raise InputError("Every evaluation prompt is longer than rollout.max_prompt_tokens. Raise that limit.")
-    if too_long := len(inputs.eval_tasks) - len(tasks):
-        terminal.warn(f"{too_long} evaluation prompts are longer than rollout.max_prompt_tokens, and left out.")
-
-    def text(task: Task) -> str:
-        return " ".join(" ".join(str(message.get("content")) for message in task.messages).split())
-
-    held_out = [text(task) for task in tasks]
-    seen = set(held_out).intersection(map(text, inputs.tasks)) if tasks else set()
-    if overlap := [task.id for task, prompt in zip(tasks, held_out, strict=True) if prompt in seen]:
-        terminal.warn(
-            f"{len(overlap)} of {len(tasks)} evaluation prompts also occur in training (the first is task "
-            f"{overlap[0]}), so the evaluation may flatter the model."
-        )
-    return tasks
-
-
-def evaluate(inputs: Inputs, tasks: Sequence[Task], collector: Collector, step: int) -> Evaluation:
-    from tpu_grpo.system import hosts  # `check` uses this module, and needs no JAX
-
-    config, settings = inputs.config, inputs.config.eval
-    temperature = config.rollout.temperature if settings.temperature is None else settings.temperature
-    sampling = Sampling(temperature, settings.top_k, settings.top_p)
-    samples = settings.samples if temperature else 1
-    results = []
-    for index, batch in enumerate(itertools.batched(tasks, _TASKS_A_BATCH)):
-        # The same streams and no history at every step, so that luck cancels in the paired comparison.
-        seed = (config.run.seed, _EVALUATION, index)
-        built = hosts.on_leader(functools.partial(inputs.built, batch, History(1), seed))
-        for group in collector.collect(built, samples, sampling, seed, Stopwatch()):
-            names = dict.fromkeys(name for episode in group.episodes for name in episode.reward_parts)
-            parts = {name: mean([episode.reward_parts.get(name) for episode in group.episodes]) for name in names}
-            results.append({"id": group.task.id, "reward": [e.reward for e in group.episodes], "rewards": parts})
-    rewards = [(reward.function.rpartition("/")[2], reward.weight, reward.args) for reward in config.rewards]
-    how = [
-        [(t.id, t.messages) for t in tasks],
-        sampling,
-        samples,
-        rewards,
-        config.rollout.max_completion_tokens,
-        config.rollout.regex,
-        config.rollout.json_schema,
-    ]
-    digest = hashlib.sha256(json.dumps(how, default=str).encode()).hexdigest()[:16]
-    return Evaluation(step, digest, config.pass_reward, results)
-
-
 class Evaluator:
-    """Evaluates before, during and after a run, once for each step that is due."""
+    """Measures the sampler's present weights on a fixed list of tasks."""
 
-    def __init__(self, inputs: Inputs, collector: Collector, folder: RunFolder, done: Collection[int]) -> None:
-        self._inputs, self._collector, self._log = inputs, collector, folder.evaluations
-        self._tasks, self._done = usable_eval_tasks(inputs), done
+    def __init__(
+        self,
+        config: Config,
+        tasks: Sequence[ReadyTask],
+        preparer: TaskPreparer,
+        collector: Collector,
+        rewards: RewardCaller,
+    ) -> None:
+        self.tasks = tasks
+        self._config, self._preparer, self._collector, self._rewards = config, preparer, collector, rewards
+        settings = config.eval
+        temperature = config.rollout.temperature if settings.temperature is None else settings.temperature
+        self._sampling = Sampling(temperature, settings.top_k, settings.top_p)
+        self._samples = settings.samples if temperature else 1
+
+    def evaluate(self, step: int) -> Evaluation:
+        """`step` only labels the result."""
+        results: list[dict[str, Any]] = []
+        for index, batch in enumerate(itertools.batched(self.tasks, _TASKS_A_BATCH)):
+            # The same streams and no history at every step, so that luck cancels in the paired comparison.
+            seed = (self._config.run.seed, _EVALUATION, index)
+            tasks = hosts.on_leader(functools.partial(self._preparer.hooked, batch, History(1), seed))
+            groups = self._collector.collect(tasks, self._samples, self._sampling, seed)
+            results += map(_task_result, score_groups(self._rewards, groups))
+        return Evaluation(step, self._digest(), self._config.pass_reward, results)
+
+    def _digest(self) -> str:
+        """Of the tasks, and of how they are sampled and scored. Only evaluations with one digest are compared."""
+        rollout = self._config.rollout
+        tasks = [(ready.task.id, ready.task.messages) for ready in self.tasks]
+        rewards = [(reward.function.rpartition("/")[2], reward.weight, reward.args) for reward in self._config.rewards]
+        how = [tasks, self._sampling, self._samples, rewards]
+        how += [rollout.max_completion_tokens, rollout.regex, rollout.json_schema]
+        return hashlib.sha256(json.dumps(how, default=str).encode()).hexdigest()[:16]
+
+
+class EvaluationSchedule:
+    """Evaluates before a run, `every` so many steps and after `last_step`, and logs each step's evaluation once."""
+
+    def __init__(self, evaluator: Evaluator, log: Log, every: int | None, last_step: int) -> None:
+        self._evaluator, self._log, self._every, self._last_step = evaluator, log, every, last_step
+        self._done = hosts.on_leader(lambda: {record["step"] for record in log.read()})
 
     def run_if_due(self, step: int) -> Evaluation | None:
-        config = self._inputs.config
-        due = step in (0, config.train.steps) or (config.eval.every and step % config.eval.every == 0)
-        if not due or not self._tasks or step in self._done:
+        """The evaluation of this step, or None if none is due."""
+        due = step in (0, self._last_step) or (self._every and step % self._every == 0)
+        if not due or not self._evaluator.tasks or step in self._done:
             return None
-        evaluation = evaluate(self._inputs, self._tasks, self._collector, step)
+        evaluation = self._evaluator.evaluate(step)
         self._log.append([dataclasses.asdict(evaluation)])
         return evaluation
 
     def conclude(self) -> None:
+        """Prints the verdict on the first and the last evaluation."""
         records = list(self._log.read())
         if len(records) > 1:
             terminal.say(verdict(Evaluation(**records[0]), Evaluation(**records[-1])))
+
+
+def _task_result(group: Group) -> dict[str, Any]:
+    names = dict.fromkeys(name for episode in group.episodes for name in episode.reward_parts)
+    parts = {name: mean([episode.reward_parts.get(name) for episode in group.episodes]) for name in names}
+    return {"id": group.task.id, "reward": [episode.reward for episode in group.episodes], "rewards": parts}

@@ -1,4 +1,4 @@
-"""`tpu-grpo export`: a run's weights as a Hugging Face folder."""
+"""A run's weights as a Hugging Face folder."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ from flax import nnx
 from safetensors.flax import save_file
 from tunix.models import hf_mapping
 
+from tpu_grpo.config.schema import Config
 from tpu_grpo.errors import InputError
 from tpu_grpo.models import lora, sharding
 from tpu_grpo.models.decoder import flatten
@@ -26,9 +27,9 @@ from tpu_grpo.trainer.inputs import configured_model
 FORMAT_VERSION = 1
 
 
-def export(folder: RunFolder, overrides: list[str], out: str, step: int | None, dtype: str) -> int:
-    """Returns the step that it exported."""
-    config, target = folder.config(overrides), storage.locate(out)
+def write_export(config: Config, folder: RunFolder, out: str, step: int | None, dtype: str) -> int:
+    """Writes the folder `out` whole or not at all, and returns the step that it exported."""
+    target = storage.locate(out)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists and is not an empty folder. Choose another, so that nothing is replaced.")
     architecture, tokenizer = configured_model(config)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
+from numpy.typing import NDArray
 
 from tpu_grpo.config.schema import RL
 from tpu_grpo.errors import RunError
@@ -39,10 +40,13 @@ class Batch:
 
 
 def objective_of(rl: RL) -> Objective:
+    """The loss that the `rl` section describes."""
     return Objective(**{field.name: getattr(rl, field.name) for field in dataclasses.fields(Objective)})
 
 
 class Updater:
+    """Turns a step's scored groups into optimiser steps on the model: `advantages`, then `pack`, then `update`."""
+
     def __init__(
         self,
         model: Any,
@@ -79,29 +83,16 @@ class Updater:
         for variable, value in zip(variables, jax.tree.leaves(state[1]), strict=True):
             variable.set_value(value)
 
-    def update(self, groups: Sequence[Group], before_apply: Callable[[], None] = lambda: None) -> dict[str, float]:
-        """Takes `num_iterations` optimiser steps on these groups, and returns the step's metrics."""
-        batch = self.prepare(groups)
-        iterations = []
-        for iteration in range(self._rl.num_iterations if batch.learns else 1):
-            gradient, metrics = self.gradient(batch, first=iteration == 0)
-            metrics["grad_norm"] = norm = float(self._programs.norm(gradient))
-            # With nothing to learn from, even Adam's momentum must not move the weights.
-            metrics["updated"] = float(batch.learns and math.isfinite(norm))
-            iterations.append(metrics)
-            if not metrics["updated"]:
-                break
-            before_apply()
-            self.state = self._programs.apply(*self.state, gradient)
-            del gradient
-        jax.block_until_ready(self.state)
-        return batch.metrics | {key: float(np.mean([m[key] for m in iterations])) for key in iterations[0]}
+    def advantages(self, groups: Sequence[Group]) -> NDArray[np.float32]:
+        """One for each episode, group after group."""
+        default_scale = "none" if self._rl.loss == "dr_grpo" else "group"
+        rewards = [episode.reward for group in groups for episode in group.episodes]
+        return group_advantages(rewards, len(groups[0].episodes), self._rl.advantage_scale or default_scale)
 
-    def prepare(self, groups: Sequence[Group]) -> Batch:
+    def pack(self, groups: Sequence[Group], advantages: NDArray[np.float32]) -> Batch:
+        """The micro-batches of the episodes that can affect the gradient, with the loss's inputs for each token."""
         rl, size = self._rl, len(groups[0].episodes)
         episodes = [episode for group in groups for episode in group.episodes]
-        scale = rl.advantage_scale or ("none" if rl.loss == "dr_grpo" else "group")
-        advantages = group_advantages([episode.reward for episode in episodes], size, scale)
         weights = token_weights(episodes, rl.loss, self._max_completion_tokens, rl.mask_truncated)
         needed = (weights > 0) & ((advantages != 0) | (rl.kl_weight > 0))
         chosen = episodes_to_compute(needed, np.array([episode.num_sampled > 0 for episode in episodes]), size)
@@ -123,6 +114,23 @@ class Updater:
         }
         return Batch(packed, trajectories, terms, bool(needed.any()), dict(metrics))
 
+    def update(self, batch: Batch, before_apply: Callable[[], None] = lambda: None) -> dict[str, float]:
+        """Takes `num_iterations` optimiser steps on the batch, and returns the step's metrics."""
+        iterations = []
+        for iteration in range(self._rl.num_iterations if batch.learns else 1):
+            gradient, metrics = self.gradient(batch, first=iteration == 0)
+            metrics["grad_norm"] = norm = float(self._programs.norm(gradient))
+            # With nothing to learn from, even Adam's momentum must not move the weights.
+            metrics["updated"] = float(batch.learns and math.isfinite(norm))
+            iterations.append(metrics)
+            if not metrics["updated"]:
+                break
+            before_apply()
+            self.state = self._programs.apply(*self.state, gradient)
+            del gradient
+        jax.block_until_ready(self.state)
+        return batch.metrics | {key: float(np.mean([m[key] for m in iterations])) for key in iterations[0]}
+
     def gradient(self, batch: Batch, first: bool) -> tuple[Any, dict[str, float]]:
         """The step's gradient. The `first` pass also checks the gap, and records the old policy's logprobs."""
         params, total = self.state[0], self._programs.zeros()
@@ -143,7 +151,9 @@ class Updater:
         return total, {"loss": float(loss.sum(dtype=np.float64))} | {k: float(v.mean()) for k, v in values.items()}
 
     def _put(self, rows: Rows, episodes: Sequence[Sequence[Trajectory]]) -> Rows:
-        return sharding.put_rows(with_grammar(rows, episodes, self._grammar) if self._grammar else rows, self._mesh)
+        if self._grammar:
+            rows = with_grammar(rows, episodes, self._grammar)
+        return sharding.put_rows(rows, self._mesh)
 
     def _check_gap(self, logp: np.ndarray, sampler_logp: np.ndarray) -> dict[str, float]:
         gap = np.abs(logp - sampler_logp)

@@ -1,0 +1,32 @@
+"""`tpu-grpo export`."""
+
+import argparse
+import os
+
+from tpu_grpo.system import terminal
+
+SUMMARY = "Write a run's weights as a Hugging Face folder."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the run, the target and what to export."""
+    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("out", metavar="OUT")
+    parser.add_argument("words", nargs="*", metavar="key=value", help="such as model.name=PATH, if the base has moved")
+    parser.add_argument("--step", type=int, help="default: the last checkpoint")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32, which is exact"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Exports on the CPU: a chip cannot hold a large model whole, and a live run may have the TPU."""
+    from tpu_grpo.runs.folder import RunFolder
+
+    folder = RunFolder(arguments.run)
+    config = folder.config(arguments.words)
+    os.environ["JAX_PLATFORMS"] = "cpu"  # JAX reads it on import
+    from tpu_grpo.trainer import api
+
+    step = api.export(config, folder, arguments.out, arguments.step, arguments.dtype)
+    terminal.say(f"Exported step {step} to {arguments.out}.")

@@ -1,0 +1,38 @@
+"""The reward stage of a step: from groups of episodes to the same groups with their rewards."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from tpu_grpo.records import Episode, Group, Task
+from tpu_grpo.rewards.calling import RewardCaller, Score
+from tpu_grpo.system import hosts
+
+
+def score_groups(rewards: RewardCaller, groups: Sequence[Group]) -> list[Group]:
+    """Adds the reward functions' total to what each episode earned in play. Each host scores a share of the groups."""
+    scores = iter(hosts.divided(functools.partial(_scores, rewards), groups))
+    scored = []
+    for group in groups:
+        episodes = [episode if episode.error else _with_score(episode, next(scores)) for episode in group.episodes]
+        scored.append(Group(group.task, tuple(episodes)))
+    return scored
+
+
+def _scores(rewards: RewardCaller, groups: Sequence[Group]) -> list[Score]:
+    """One for each episode that did not fail."""
+    sound = [(group.task, episode) for group in groups for episode in group.episodes if not episode.error]
+    tasks = [_with_conversation(task, episode) for task, episode in sound]
+    return rewards.score(tasks, [episode.completion for _, episode in sound])
+
+
+def _with_conversation(task: Task, episode: Episode) -> Task:
+    if not episode.messages:
+        return task
+    return dataclasses.replace(task, columns=task.columns | {"conversation": list(episode.messages)})
+
+
+def _with_score(episode: Episode, score: Score) -> Episode:
+    terms = [term for term in (episode.reward, score.total) if term is not None]
+    parts = {**episode.reward_parts, **score.parts}
+    return dataclasses.replace(episode, reward=sum(terms) if terms else None, reward_parts=parts)

@@ -1,0 +1,48 @@
+"""Makes tasks ready to sample: tokenises each prompt once, passes over one that is too long, and runs the task hook."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tpu_grpo.records import Task
+from tpu_grpo.system import terminal
+from tpu_grpo.tasks.history import History, TaskHook
+from tpu_grpo.tasks.prompts import PromptBuilder
+
+
+@dataclass(frozen=True, slots=True)
+class ReadyTask:
+    """A task with the token ids of its prompt."""
+
+    task: Task
+    prompt: list[int]
+
+
+@dataclass(frozen=True)
+class TaskPreparer:
+    """Training and evaluation share one, so that they treat a task alike."""
+
+    prompts: PromptBuilder
+    max_prompt_tokens: int
+    hook: TaskHook | None = None
+
+    def prepare(self, task: Task) -> ReadyTask | None:
+        """None if the prompt is too long. Cutting it would change the question."""
+        prompt = self.prompts.encode(task)
+        return ReadyTask(task, prompt) if len(prompt) <= self.max_prompt_tokens else None
+
+    def hooked(self, tasks: Sequence[ReadyTask], history: History, seed: tuple[int, ...]) -> list[ReadyTask]:
+        """What the hook makes of these tasks. Where that is too long, the plain task stands."""
+        if self.hook is None:
+            return list(tasks)
+        results, too_long = [], 0
+        for index, plain in enumerate(tasks):
+            task = self.hook(plain.task, history, (*seed, index))
+            ready = ReadyTask(task, plain.prompt) if task.messages == plain.task.messages else self.prepare(task)
+            if ready is None:
+                too_long += 1
+            results.append(ready or plain)
+        if too_long:
+            terminal.warn(
+                f"{too_long} prompts from data.task_hook exceed rollout.max_prompt_tokens, and were not used."
+            )
+        return results
