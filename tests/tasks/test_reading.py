@@ -6,13 +6,16 @@ import subprocess
 import sys
 import threading
 
+import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from etils import epath
 
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
 from tpu_grpo.tasks.reading import read_tasks, select_tasks
+from tpu_grpo.tasks.text_files import read_lines
 
 
 def user(text):
@@ -53,6 +56,28 @@ def test_encodings_and_line_ends(read, encoding, newline):
         assert read(name, text.replace("\n", newline).encode(encoding)) == TASKS
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("text", ["привет мир", "请计算三加四" * 20, "∑∫√≤ x²", "😊" * 2000], ids=len)
+def test_other_scripts_need_no_byte_order_mark(read, encoding, text):
+    tasks = read("a.csv", f"prompt\n{text}\n{text}\n".encode(encoding))
+    assert [task.messages for task in tasks] == [user(text)] * 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_an_accent_after_megabytes_of_ascii(read, caplog, encoding):
+    text = "prompt\n" + ("x" * 999 + "\n") * 3000 + "café\n"
+    assert read("a.csv", text.encode(encoding))[-1].messages == user("café")
+    assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
+def test_text_in_a_bucket(monkeypatch):
+    bucket = fsspec.filesystem("memory")
+    monkeypatch.setattr(bucket, "store", {})
+    monkeypatch.setattr(fsspec, "filesystem", {"gs": bucket}.get)
+    bucket.pipe("gs://bucket/a.csv.gz", gzip.compress("prompt\r\ncafé".encode("utf-16")))
+    assert list(read_lines(epath.Path("gs://bucket/a.csv.gz"))) == ["prompt\n", "café\n"]
+
+
 SAME_TASKS = {
     "semicolons.csv": table(";"),
     "tabs.csv": table("\t"),
@@ -73,6 +98,8 @@ SAME_TASKS = {
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "list.jsonl": json.dumps(ROWS),
     "lines.json": JSONL,
+    "odd[1]::name*.jsonl": JSONL,
+    "ctrl-z.jsonl": JSONL + "\x1a",
     "packed.jsonl.gz": gzip.compress(JSONL.encode(), mtime=0),
 }
 
@@ -100,6 +127,8 @@ FAULTS = {
     "mac.csv": ("prompt\ncafé\n".encode("mac-roman"), "line 2: .* UTF-8"),
     "mixed.csv": ("prompt\ncafé\n".encode() + "thé\n".encode("cp1252"), "line 3: not valid UTF-8"),
     "nul.csv": ("prompt\na\0b\n", "line 2: found a NUL"),
+    "nul-at-end.csv": ("prompt\nabc\0\n", "line 2: found a NUL"),
+    "half-a-letter.csv": ("prompt\na\nbc".encode("utf-16-le")[:-1], "line 3: not valid UTF-16-LE"),
     "empty.jsonl": ("", "has no rows"),
     "cut.jsonl": ('{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}\n', "line 3: not valid JSON"),
     "cut.json": ('[\n{"prompt": "a"},\n', "line 2: the list has no closing"),
