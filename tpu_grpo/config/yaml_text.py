@@ -16,12 +16,14 @@ _FLOAT = re.compile(r"^[-+]?(?:(?:\d+\.?\d*|\.\d+)[eE][-+]?\d+|\.\d+)$")
 class _Loader(yaml.SafeLoader):
     """YAML without its surprises: 007, 1:30 and dates stay text, and a repeated key is an error."""
 
+    # By hand, because ruamel.yaml reads 007 as 7, and either `no` as text or the key `n` as false.
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for i, (key, _) in enumerate(node.value):
-            if key.value in keys[:i]:
-                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
+        seen = []
         for key, value in node.value:
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
+            seen.append(key.value)
             if key.value == "task_ids":  # 1.10 is not 1.1
                 for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     item.tag = item.tag.replace(":float", ":str")
@@ -34,7 +36,8 @@ class _Loader(yaml.SafeLoader):
     def scan_flow_scalar(self, style: str) -> yaml.ScalarToken:
         token = super().scan_flow_scalar(style)
         typed = self.buffer[token.start_mark.pointer : token.end_mark.pointer]
-        if style == '"' and (found := _FALSE_ESCAPE.search(typed)):
+        found = _FALSE_ESCAPE.search(typed)
+        if style == '"' and found:
             problem = f"in double quotes {found[1]} starts with a control character, so use single quotes"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.start_mark)
         return token
@@ -42,9 +45,8 @@ class _Loader(yaml.SafeLoader):
     def scan_plain(self) -> yaml.ScalarToken:
         token = super().scan_plain()
         if self.get_mark().line == token.end_mark.line and self.prefix(2) == "##":
-            raise yaml.MarkedYAMLError(
-                problem="# starts a comment, so put this text in quotes", problem_mark=token.end_mark
-            )
+            problem = "# starts a comment, so put this text in quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.end_mark)
         return token
 
 
@@ -65,18 +67,22 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def parse_yaml(content: bytes | str, source: str) -> Any:
+    """The values in a YAML text. `source` names it in errors."""
     try:
         return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hidden = "\N{NO-BREAK SPACE}" in (content.decode(errors="ignore") if isinstance(content, bytes) else content)
-        hint = " It holds a no-break space, which YAML does not count as a space." * hidden
-        raise InputError(f"{source}{line} is not valid YAML: {error.problem}.{hint}") from None
+        message = f"{source}{line} is not valid YAML: {error.problem}."
+        text = content.decode(errors="ignore") if isinstance(content, bytes) else content
+        if "\N{NO-BREAK SPACE}" in text:
+            message += " It holds a no-break space, which YAML does not count as a space."
+        raise InputError(message) from None
     except yaml.YAMLError as error:
         raise InputError(f"{source} is not readable text; save it as UTF-8. {str(error).splitlines()[0]}") from None
 
 
 def dump_yaml(values: dict[str, Any]) -> str:
+    """YAML that `parse_yaml` reads back as the same values."""
     # PyYAML writes Unicode's own line breaks in a way that it reads back as spaces, unless it escapes them.
     breaks = re.search("[\x85\u2028\u2029]", json.dumps(values, ensure_ascii=False, default=str))
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=not breaks)

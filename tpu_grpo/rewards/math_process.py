@@ -3,6 +3,8 @@
 math-verify's time limit needs the main thread, and SymPy can spend any amount of time and memory on an answer
 such as 9^9^9^9. A child process has a main thread whoever calls, and can simply die. This file is also that
 child's script, so it imports nothing of the package.
+
+By hand, because loky's worker outlives a killed parent, and pebble's runs a script with no `__main__` guard again.
 """
 
 import atexit
@@ -29,7 +31,7 @@ class MathProcess:
         atexit.register(self.close)
 
     def equal(self, answer: str, attempt: str) -> bool:
-        """False also when the comparison runs out of time or memory."""
+        """Whether the formulas have the same value. False also when the comparison runs out of time or memory."""
         with self._lock:
             reply = ""
             try:
@@ -42,6 +44,7 @@ class MathProcess:
             return reply == "True"
 
     def close(self) -> None:
+        """End the child, if there is one."""
         child, self._child = self._child, None
         if child is not None:
             child.kill()

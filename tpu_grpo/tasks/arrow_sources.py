@@ -15,6 +15,7 @@ _BATCH_ROWS = 4096
 
 
 def parquet_rows(path: epath.Path) -> Iterator[Row]:
+    """The rows of one Parquet file, read a batch at a time."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -48,6 +49,7 @@ def is_saved_dataset(folder: str) -> bool:
 
 
 def dataset_rows(name: str, split: str, subset: str | None) -> Iterator[Row]:
+    """The rows of one split of a Hub data set or a local folder, with the types that `datasets` gives them."""
     import datasets
 
     with _explained(name):
@@ -61,10 +63,11 @@ def dataset_rows(name: str, split: str, subset: str | None) -> Iterator[Row]:
         if "Image(" in repr(feature):
             raise InputError(f"{name}: {image_refusal(f'column {column!r}')}")
     source = f"{name} ({split}), row"
-    batches = dataset.with_format(None).iter(_BATCH_ROWS)
-    rows = (dict(zip(b, values, strict=True)) for b in batches for values in zip(*b.values(), strict=True))
-    for number, row in enumerate(rows, start=1):
-        yield source, number, row
+    number = 0
+    for columns in dataset.with_format(None).iter(_BATCH_ROWS):
+        for values in zip(*columns.values(), strict=True):
+            number += 1
+            yield source, number, dict(zip(columns, values, strict=True))
 
 
 def _choose_split(splits: dict[Any, Any], split: str, name: str) -> Any:

@@ -42,7 +42,8 @@ def read_tasks(
     try:
         tasks = rows_to_tasks(_rows(name, prompt_column, split, subset), prompt_column)
     except Exception as error:
-        if isinstance(error, InputError | RunError) or not (isinstance(error, _UNREADABLE) or may_pass(error)):
+        unreadable = isinstance(error, _UNREADABLE) or may_pass(error)
+        if isinstance(error, InputError | RunError) or not unreadable:
             raise
         raise classified(error, f"Cannot read {name}: {error}. Check that it is complete and readable.") from error
     if not tasks:
@@ -52,14 +53,16 @@ def read_tasks(
 
 def select_tasks(tasks: Sequence[Task], task_ids: Iterable[int | str]) -> list[Task]:
     """The tasks with these ids or names, in the data set's order. An id takes precedence over a name."""
-    # A lone string would otherwise be taken letter by letter.
-    wanted = {str(each).strip() for each in ([task_ids] if isinstance(task_ids, str | int) else task_ids)}
+    if isinstance(task_ids, str | int):  # A lone string would otherwise be taken letter by letter.
+        task_ids = [task_ids]
+    wanted = {str(each).strip() for each in task_ids}
     if not wanted:
         raise InputError("data.task_ids is empty. List at least one id, or remove it to use every task.")
     ids = wanted.intersection(task.id for task in tasks)
     names = wanted - ids
     selected = [task for task in tasks if task.id in ids or _task_name(task) in names]
-    if unknown := sorted(names.difference(map(_task_name, selected))):
+    unknown = sorted(names.difference(map(_task_name, selected)))
+    if unknown:
         examples = ", ".join(repr(_task_name(task) or task.id) for task in tasks[:3])
         raise InputError(
             f"data.task_ids: no task has the id or name {', '.join(map(repr, unknown[:10]))}. "
@@ -81,13 +84,17 @@ def _rows(name: str, prompt_column: str | None, split: str, subset: str | None) 
         yield from dataset_rows(name, split, subset)
     elif not path.is_dir():
         yield from _file_rows(path, prompt_column)
-    elif not is_saved_dataset(name) and _all_readable(files := dataset_files(name, split, subset)):
-        _warn_of_guess(path, files, split)
-        # `datasets` would guess the types in CSV and JSON files, and turn 007 into 7.
-        for file in files:
-            yield from _file_rows(epath.Path(file), prompt_column)
-    else:
+    elif is_saved_dataset(name):
         yield from dataset_rows(name, split, subset)
+    else:
+        files = dataset_files(name, split, subset)
+        if _all_readable(files):
+            _warn_of_guess(path, files, split)
+            # `datasets` would guess the types in CSV and JSON files, and turn 007 into 7.
+            for file in files:
+                yield from _file_rows(epath.Path(file), prompt_column)
+        else:
+            yield from dataset_rows(name, split, subset)
 
 
 def _warn_of_guess(folder: epath.Path, files: list[str], split: str) -> None:
@@ -119,6 +126,7 @@ def _file_rows(path: epath.Path, prompt_column: str | None) -> Iterator[Row]:
 
 def _no_such_file(path: epath.Path) -> str:
     siblings = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
-    if close := difflib.get_close_matches(path.name, siblings, n=1):
+    close = difflib.get_close_matches(path.name, siblings, n=1)
+    if close:
         return f"{path}: no such file. Did you mean {path.parent / close[0]}?"
     return f"{path}: no such file. Set data.path to a data file, or to a Hub data set as 'owner/name'."

@@ -25,16 +25,19 @@ def column_key(name: str) -> str:
 
 
 def prompt_keys(prompt_column: str | None) -> tuple[str, ...]:
+    """The columns that may hold the prompt, in order of preference, as `column_key` writes them."""
     return ("prompt", "question") if prompt_column is None else (column_key(prompt_column),)
 
 
 def missing_prompt(prompt_column: str | None, found: Iterable[str]) -> str:
+    """The message for data that has the columns `found` and no prompt column."""
     wanted = "'prompt' or 'question'" if prompt_column is None else repr(prompt_column)
     names = ", ".join(repr(name[:40]) for name in list(found)[:20]) or "nothing"
     return f"no {wanted} column; found {names}. Set data.prompt_column to the column that holds the prompt."
 
 
 def image_refusal(what: str) -> str:
+    """The message for data with images. `what` says where they are."""
     return f"image input is not supported ({what}). Only text models can be trained; use text-only data."
 
 
@@ -50,20 +53,25 @@ class _Layout:
 
 
 def rows_to_tasks(rows: Iterable[Row], prompt_column: str | None) -> list[Task]:
+    """One task for each row. An error names the row's source and position."""
     tasks: list[Task] = []
     layouts: dict[tuple[str, ...], _Layout] = {}
     first_use: dict[str, int] = {}
     for source, number, row in rows:
         try:
             keys = tuple(row)
-            if (layout := layouts.get(keys)) is None:
+            layout = layouts.get(keys)
+            if layout is None:
                 layout = layouts[keys] = _layout(keys, prompt_column)
             task_id = _task_id(row[layout.id]) if layout.id else None
-            if tasks and (task_id is not None) != bool(first_use):
+            has_id = task_id is not None
+            earlier_rows_have_ids = bool(first_use)
+            if tasks and has_id != earlier_rows_have_ids:
                 raise InputError("some rows have an id and some have none. Give every row an id, or no row.")
             if task_id in first_use:
+                line_or_row = source.split()[-1]
                 raise InputError(
-                    f"id {task_id!r} was already used at {source.rpartition(' ')[2]} {first_use[task_id]}. "
+                    f"id {task_id!r} was already used at {line_or_row} {first_use[task_id]}. "
                     "Make the ids unique, or rename the column to number the tasks by position."
                 )
             if task_id is not None:
@@ -86,7 +94,8 @@ def _layout(keys: tuple[str, ...], prompt_column: str | None) -> _Layout:
     if not prompts:
         raise InputError(missing_prompt(prompt_column, keys))
     id_key = next((original[name] for name in _ID_COLUMNS if name in original), None)
-    return _Layout(prompts, id_key, tuple(key for key in keys if column_key(key) in _IMAGE_COLUMNS), names)
+    images = tuple(key for key in keys if column_key(key) in _IMAGE_COLUMNS)
+    return _Layout(prompts, id_key, images, names)
 
 
 def _task(task_id: str, row: dict[str, Any], layout: _Layout) -> Task:
@@ -146,7 +155,8 @@ def _parse_messages(text: str, column: str) -> Any:
 
 def _message(raw: Any) -> Message:
     # Arrow gives each message the keys of all the others, as nulls, and templates test for a key's presence.
-    message = {key: value for key, value in raw.items() if value is not None} if isinstance(raw, dict) else {}
+    fields = raw if isinstance(raw, dict) else {}
+    message = {key: value for key, value in fields.items() if value is not None}
     content = message.get("content", "" if "tool_calls" in message else None)
     if not isinstance(message.get("role"), str) or not isinstance(content, str | list):
         raise InputError(f"{raw!r:.80} is not a chat message. Give it a 'role' and a 'content', both text.")

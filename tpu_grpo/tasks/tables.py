@@ -20,11 +20,13 @@ class _Header:
     line: int
     delimiter: str
     names: list[str]
+    prompts: list[str]  # The names that can mean the prompt column.
+    width: int  # How many names are not empty.
     padded: bool  # Typed with a space after every delimiter, which is then no part of the values.
 
 
 def table_rows(lines: Iterator[str], name: str, delimiter: str, prompt_column: str | None) -> Iterator[Row]:
-    """`delimiter` is only the first guess: the header decides."""
+    """The rows under the header, by lower-case column name. `delimiter` is only the first guess: the header decides."""
     source = f"{name}, line"
     # The default of 128 KiB a cell is less than a long prompt, and the module has no per-reader setting.
     csv.field_size_limit(2**31 - 1)
@@ -32,15 +34,14 @@ def table_rows(lines: Iterator[str], name: str, delimiter: str, prompt_column: s
     if not any(line.strip() for line in head):
         return
     header = _find_header(head, source, delimiter, prompt_column)
-    wanted = {name for name in header.names if column_key(name) in prompt_keys(prompt_column)}
     body = itertools.chain(head[header.line :], lines)
     reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
     number = header.line + 1
     try:
         for cells in reader:
-            # Files joined end to end repeat their header.
-            if any(cell.strip() for cell in cells) and not _repeats(header, cells):
-                yield source, number, _row(header, cells, f"{source} {number}", wanted)
+            as_names = [cell.strip().lower() for cell in cells]
+            if any(as_names) and as_names != header.names:  # Files joined end to end repeat their header.
+                yield source, number, _row(header, cells, f"{source} {number}")
             number = header.line + reader.line_num + 1
     except csv.Error as error:
         raise InputError(
@@ -50,24 +51,22 @@ def table_rows(lines: Iterator[str], name: str, delimiter: str, prompt_column: s
 
 
 def _find_header(head: list[str], source: str, guess: str, prompt_column: str | None) -> _Header:
-    """The first line that names the prompt column. Titles and notes above it are skipped."""
+    """The first line that names the prompt column. By hand, because `csv.Sniffer` skips no titles above it."""
     declared = _SEP_LINE.fullmatch(head[0])
     delimiters = declared[1] if declared else guess + _DELIMITERS.replace(guess, "")
-    wanted = set(prompt_keys(prompt_column))
-    lines = [
-        max((_split(number, line, each) for each in delimiters), key=lambda header: _rank(header, wanted))
-        for number, line in enumerate(head, start=1)
-        if line.strip() and not (declared and number == 1)
-    ]
-    candidates = [header for header in lines if _rank(header, wanted)[0]]
+    lines = []
+    for number, line in enumerate(head, start=1):
+        if line.strip() and not (declared and number == 1):
+            splits = [_split(number, line, delimiter, prompt_column) for delimiter in delimiters]
+            lines.append(max(splits, key=lambda split: (bool(split.prompts), len(split.names))))
+    candidates = [line for line in lines if line.prompts]
     if not candidates or _is_data(candidates, lines):
-        widest = max(lines[:5], key=_width, default=_Header(1, guess, [], False))
+        widest = max(lines[:5], key=lambda line: line.width, default=_split(1, "", guess, prompt_column))
         raise InputError(f"{source} {widest.line}: {missing_prompt(prompt_column, widest.names)}")
-    header = candidates[0]
-    if _width(header) == 1:  # Perhaps a title that is just the word "Question".
-        header = next((wider for wider in candidates if _width(wider) > 1), header)
-    for name in filter(None, header.names):
-        if header.names.count(name) > 1:
+    # A line of one cell may be a title that is just the word "Question".
+    header = next((line for line in candidates if line.width > 1), candidates[0])
+    for name in header.names:
+        if name and header.names.count(name) > 1:
             raise InputError(f"{source} {header.line}: the column {name!r} appears twice. Rename one.")
     return header
 
@@ -75,46 +74,31 @@ def _find_header(head: list[str], source: str, guess: str, prompt_column: str | 
 def _is_data(candidates: list[_Header], lines: list[_Header]) -> bool:
     """Whether the word "question" is a value, in a table whose real header is further up."""
     first = candidates[0]
-    below_a_row = any(line.line == first.line - 1 and _width(line) == _width(first) > 1 for line in lines)
+    below_a_row = any(line.line == first.line - 1 and line.width == first.width > 1 for line in lines)
     recurs = any(other.names != first.names for other in candidates)
     return below_a_row and (recurs or any(name.isdigit() for name in first.names))
 
 
-def _split(number: int, line: str, delimiter: str) -> _Header:
-    names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    padded = line.count(delimiter + " ") >= max(1, line.rstrip(_DELIMITERS + " \n").count(delimiter))
-    return _Header(number, delimiter, [_name(name) for name in names], padded)
+def _split(number: int, line: str, delimiter: str, prompt_column: str | None) -> _Header:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    names = [cell.strip().lower() for cell in cells]
+    prompts = [name for name in names if column_key(name) in prompt_keys(prompt_column)]
+    inner_delimiters = line.rstrip(_DELIMITERS + " \n").count(delimiter)
+    padded = line.count(delimiter + " ") >= max(1, inner_delimiters)
+    return _Header(number, delimiter, names, prompts, len(names) - names.count(""), padded)
 
 
-def _name(cell: str) -> str:
-    return cell.strip().lower()
-
-
-def _width(header: _Header) -> int:
-    return sum(map(bool, header.names))
-
-
-def _rank(header: _Header, wanted: set[str]) -> tuple[bool, int]:
-    return not wanted.isdisjoint(map(column_key, header.names)), len(header.names)
-
-
-def _repeats(header: _Header, cells: list[str]) -> bool:
-    return len(cells) == len(header.names) and all(
-        _name(cell) == name for cell, name in zip(cells, header.names, strict=True)
-    )
-
-
-def _row(header: _Header, cells: list[str], where: str, prompt_names: set[str]) -> dict[str, str]:
+def _row(header: _Header, cells: list[str], where: str) -> dict[str, str]:
     pairs = list(itertools.zip_longest(header.names, cells))
     missing = any(name and cell is None for name, cell in pairs)
     # An unnamed first column is a data frame's index; any other is a cell that slipped.
     extra = any(not name and cell and not cell.isspace() for name, cell in pairs[1:])
     if missing or extra:
         raise InputError(
-            f"{where}: the row's {len(cells)} cell(s) do not match the {_width(header)} named column(s) on "
+            f"{where}: the row's {len(cells)} cell(s) do not match the {header.width} named column(s) on "
             f"line {header.line}. Give each column one cell, put double quotes around a cell that contains "
             f"{header.delimiter!r} or a line break, and remove notes and totals."
         )
-    if header.names[0] in prompt_names and _FOOTER.fullmatch(cells[0]):
+    if header.names[0] in header.prompts and _FOOTER.fullmatch(cells[0]):
         raise InputError(f"{where}: {cells[0]!r} looks like a footer, not a prompt. Remove the row.")
     return {name: cell.strip() if header.padded else cell for name, cell in pairs if name}
