@@ -74,7 +74,7 @@ def test_a_step_tokenises_each_prompt_once(tmp_path, monkeypatch, config):
     encode, stepped = PromptBuilder.encode_text, Monitor.stepped
     monkeypatch.setattr(PromptBuilder, "encode_text", lambda self, text: encoded.append(text) or encode(self, text))
     monkeypatch.setattr(Monitor, "stepped", lambda *args: (stepped(*args), counts.append(len(encoded))))
-    settings = "train.steps=2 train.prompts_per_step=8 run.logged_groups=8 rollout.max_prompt_tokens=32"
+    settings = "train.steps=2 train.prompts_per_step=8 run.logged_groups=8 rollout.max_prompt_tokens=128"
     assert cli.main(["train", config, f"run.dir={tmp_path}", *settings.split()]) == 0
     samples = [sample for sample in support.records(tmp_path / "samples.jsonl") if sample["step"] == 2]
     tasks = {task.id: task for task in load_inputs(load_config(config)).tasks}
