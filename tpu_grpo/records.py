@@ -8,7 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 type Message = dict[str, Any]
+"""One chat message, as a chat template takes it: a `role`, a `content`, and perhaps more."""
+
 type StopReason = Literal["stop", "length"]
+"""Whether a reply ended by itself, or was cut off at its token limit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +53,7 @@ class Trajectory:
         stop_reason: StopReason = "stop",
         policy_version: int = 0,
     ) -> Self:
+        """A prompt and the one reply that was sampled after it. `logprobs` are the reply's, and default to 0."""
         tokens = np.concatenate([np.asarray(prompt, np.int32), np.asarray(completion, np.int32)])
         values = np.zeros(len(tokens), np.float32)
         if logprobs is not None:
@@ -58,6 +62,7 @@ class Trajectory:
 
     @property
     def num_sampled(self) -> int:
+        """How many of the tokens the model wrote. Only those are trained on."""
         return int(np.count_nonzero(self.sampled))
 
 
@@ -75,10 +80,12 @@ class Episode:
 
     @property
     def num_sampled(self) -> int:
+        """How many tokens the model wrote, over all turns and branches."""
         return sum(trajectory.num_sampled for trajectory in self.trajectories)
 
     @property
     def truncated(self) -> bool:
+        """Whether any of its trajectories was cut off at a token limit."""
         return any(trajectory.stop_reason == "length" for trajectory in self.trajectories)
 
 
@@ -91,6 +98,7 @@ class Group:
 
 
 def common_prefix(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
+    """How many leading tokens the two sequences share."""
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])
     return int(differences[0]) if len(differences) else length

@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 from tpu_grpo.errors import InputError
 
 FAMILIES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+"""Each supported `model_type` of config.json, with the one class that its `architectures` may name."""
 
 
 @dataclass(frozen=True)
 class Llama3Scaling:
+    """How Llama 3 stretches RoPE to a longer context. The fields are named as in config.json."""
+
     factor: float
     low_freq_factor: float
     high_freq_factor: float
@@ -46,12 +49,14 @@ class Architecture:
 
     def splits_over(self, chips: int) -> bool:
         """Whether vLLM can give each of the chips whole heads. It repeats KV heads that are too few."""
-        return self.num_heads % chips == 0 and 0 in (self.num_kv_heads % chips, chips % self.num_kv_heads)
+        kv_heads_fit = self.num_kv_heads % chips == 0 or chips % self.num_kv_heads == 0
+        return self.num_heads % chips == 0 and kv_heads_fit
 
     def rope_frequencies(self) -> NDArray[np.float32]:
         """Radians a position, for each pair of a head's channels."""
         frequencies = self.rope_theta ** (-np.arange(0, self.head_dim, 2) / self.head_dim)
-        if scaling := self.rope_scaling:
+        scaling = self.rope_scaling
+        if scaling is not None:
             # Llama 3 slows the channels that turn few times in the original context, and blends the middle.
             turns = frequencies * scaling.original_max_position_embeddings / (2 * math.pi)
             bounds = [scaling.low_freq_factor, scaling.high_freq_factor]
@@ -115,7 +120,8 @@ def read_architecture(folder: Path) -> Architecture:
 
 def _check_family(raw: dict[str, Any], folder: Path) -> None:
     family = raw.get("model_type")
-    name = (raw.get("architectures") or [FAMILIES.get(str(family), family)])[0]
+    names = raw.get("architectures")
+    name = names[0] if names else FAMILIES.get(str(family), family)
     supported = ", ".join(FAMILIES.values())
     if "vision_config" in raw:
         raise InputError(f"{name} takes image input, which is not supported. Use one of: {supported}.")
@@ -126,6 +132,7 @@ def _check_family(raw: dict[str, Any], folder: Path) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The object in one of a model's JSON files. Anything else there is an InputError."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -136,4 +143,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def as_list(ids: int | list[int] | None) -> list[int]:
-    return [ids] if isinstance(ids, int) else ids or []
+    """Token ids as a list, from a setting such as `eos_token_id` that may hold one, several or none."""
+    if isinstance(ids, int):
+        return [ids]
+    return ids or []

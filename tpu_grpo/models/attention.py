@@ -17,6 +17,7 @@ from tpu_grpo.models.decoder import matmul
 
 _XLA_BLOCK = 128
 SPLASH_BLOCK = 512
+"""The largest side of a block in the TPU kernel, in tokens."""
 
 
 def tree_attention(
@@ -28,7 +29,8 @@ def tree_attention(
     kernel: Callable[[Array, Array, Array, Array], Array] | None = None,
 ) -> Float[Array, "rows tokens heads dim"]:
     """Each data shard attends over its one row, and each tensor shard over its heads. q is already scaled."""
-    run = kernel or (splash_attention if sharding.platform(mesh) == "tpu" else blocked_attention)
+    default_kernel = splash_attention if sharding.platform(mesh) == "tpu" else blocked_attention
+    run = kernel or default_kernel
     heads = sharding.fit(mesh, k.shape, (sharding.FSDP, None, sharding.TP))
     return jax.shard_map(
         lambda *row: run(*(x.squeeze(0) for x in row))[None],
@@ -42,6 +44,7 @@ def tree_attention(
 def tree_mask(
     queries: Int[Array, " queries"], keys: Int[Array, " keys"], end: Int[Array, " keys"]
 ) -> Bool[Array, "queries keys"]:
+    """Whether each query sees each key. Both are indices in the row; `end` is the index past each key's subtree."""
     return (keys <= queries[:, None]) & (queries[:, None] < end)
 
 

@@ -46,6 +46,7 @@ def flatten(state: Any) -> Params:
 
 
 def rope_angles(architecture: Architecture, positions: Int[Array, "rows tokens"]) -> tuple[Array, Array]:
+    """The sine and cosine of RoPE's angle at each position, each `[rows, tokens, 1, dim / 2]`."""
     angles = positions[..., None, None].astype(jnp.float32) * architecture.rope_frequencies()
     return jnp.sin(angles), jnp.cos(angles)
 
@@ -53,7 +54,9 @@ def rope_angles(architecture: Architecture, positions: Int[Array, "rows tokens"]
 def rotate(
     x: Float[Array, "rows tokens heads dim"], angles: tuple[Array, Array]
 ) -> Float[Array, "rows tokens heads dim"]:
-    (sin, cos), (a, b) = angles, jnp.split(x, 2, axis=-1)
+    """Applies RoPE. Channel i is paired with channel i + dim / 2, as in Hugging Face's checkpoints."""
+    sin, cos = angles
+    a, b = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
@@ -66,13 +69,15 @@ def matmul(equation: str, a: Array, b: Array, out: Any = None) -> Array:
 class Trunk(NamedTuple):
     """Everything before the vocabulary projection, with the layers stacked."""
 
-    embedding: Array
+    embedding: Float[Array, "vocab embed"]
     layers: Params
-    final_norm: Array
+    final_norm: Float[Array, " embed"]
 
 
 @dataclass(frozen=True)
 class Decoder:
+    """A model's computation on a mesh. It holds no weights, so it can be a static argument of a jitted function."""
+
     architecture: Architecture
     mesh: Mesh
 
@@ -109,8 +114,10 @@ class Decoder:
         angles = rope_angles(self.architecture, positions)
 
         def layer(state: tuple[Array, C], inputs: tuple[Array, Params]) -> tuple[tuple[Array, C], None]:
-            (x, carry), (index, w) = state, inputs
-            carry, mixed = attend(carry, index, *self._qkv(w, self._norm(x, w["input_layernorm.w"]), angles))
+            x, carry = state
+            index, w = inputs
+            q, k, v = self._qkv(w, self._norm(x, w["input_layernorm.w"]), angles)
+            carry, mixed = attend(carry, index, q, k, v)
             x = self._rows(x + self._project(w, "attn.o_proj.w", mixed, inputs=2))
             h = self._norm(x, w["post_attention_layernorm.w"])
             gate, up = (self._project(w, f"mlp.{name}_proj.kernel", h) for name in ("gate", "up"))
@@ -125,10 +132,11 @@ class Decoder:
     def _qkv(self, w: Params, x: Array, angles: tuple[Array, Array]) -> tuple[Array, Array, Array]:
         def project(name: str) -> Array:
             y = self._project(w, f"attn.{name}_proj.w", x)
-            if (bias := w.get(f"attn.{name}_bias")) is not None:
+            bias, norm_scale = w.get(f"attn.{name}_bias"), w.get(f"attn.{name}_norm.w")
+            if bias is not None:
                 y += bias.reshape(y.shape[-2:])
-            if (scale := w.get(f"attn.{name}_norm.w")) is not None:
-                y = self._norm(y, scale)
+            if norm_scale is not None:
+                y = self._norm(y, norm_scale)
             return self._rows(y, TP)
 
         scale = self.architecture.head_dim**-0.5
@@ -140,7 +148,8 @@ class Decoder:
         weight = w[name]
         inner, outer = "ab"[:inputs], "yz"[: weight.ndim - inputs]
         y = matmul(f"rt{inner},{inner}{outer}->rt{outer}", x, weight)
-        if name + LORA_A in w and (scale := self.architecture.lora_scale):
+        scale = self.architecture.lora_scale
+        if scale and name + LORA_A in w:
             narrow = matmul(f"rt{inner},{inner}k->rtk", x, w[name + LORA_A]) * scale
             y += matmul(f"rtk,k{outer}->rt{outer}", narrow, w[name + LORA_B])
         return y

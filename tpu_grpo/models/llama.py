@@ -14,29 +14,40 @@ from tpu_grpo.models.architecture import Architecture
 from tpu_grpo.models.decoder import rope_angles, rotate
 
 STOCK_THETA = 1_000_000
+"""The one RoPE base for which Tunix's own attention is right."""
 
 
 class Einsum(stock.Einsum):
+    """A projection that computes in its input's dtype, whatever its weight is stored in."""
+
     def __call__(self, x: jax.Array) -> jax.Array:
+        """Casts the weight down, where a plain einsum would promote the input."""
         return jnp.einsum(self.einsum_str, x, self.w[...].astype(x.dtype))
 
 
 class Embedder(stock.Embedder):
+    """The embedding table, read in the architecture's compute dtype."""
+
     architecture: Architecture
 
     def encode(self, x: jax.Array) -> jax.Array:
+        """Looks token ids up. The cast here sets the dtype of all the layers that follow."""
         return super().encode(x).astype(self.architecture.dtype)
 
     def decode(self, x: jax.Array) -> jax.Array:
+        """Logits from hidden states, for a model whose head is tied to the embedding."""
         return x @ self.input_embedding[...].astype(x.dtype).T
 
 
 class Attention(stock.Attention):
+    """Attention that takes RoPE's base and scaling from the architecture."""
+
     architecture: Architecture
 
     def block(
         self, x: jax.Array, segment_pos: jax.Array, cache: dict | None, attn_mask: jax.Array | None
     ) -> tuple[dict | None, jax.Array]:
+        """The updated KV cache, if one was given, and the layer's attention output."""
         layout = self.shd_config
         q, k, v = (stock.shard(f(x), layout.act_btnh) for f in (self.q_proj, self.k_proj, self.v_proj))
         angles = rope_angles(self.architecture, segment_pos)

@@ -59,6 +59,7 @@ def load_model(
 def load_weights(
     name: str | os.PathLike[str], architecture: Architecture, mesh: Mesh | None, stored_as: str = "float32"
 ) -> Any:
+    """Tunix's model with the checkpoint's weights, held in the dtype `stored_as` and sharded over the mesh."""
     folder, config = model_folder(name), tunix_config(architecture, mesh)
     loader = tunix_module(architecture, "params").create_model_from_safe_tensors
     try:
@@ -67,7 +68,8 @@ def load_weights(
         raise InputError(f"Cannot load the weights of {os.fspath(name)!r}: {error}") from error
     if architecture.tied:
         _refuse_own_head(folder)
-    if sharding.platform(sharding.mesh_of(jax.tree.leaves(nnx.state(model))[0])) == "cpu":
+    first_weight = jax.tree.leaves(nnx.state(model))[0]
+    if sharding.platform(sharding.mesh_of(first_weight)) == "cpu":
         # On CPU the loader's arrays can alias its memory map, which changes when the file does.
         nnx.update(model, jax.tree.map(jnp.copy, nnx.state(model)))
     return _adopt(model, architecture)
@@ -104,7 +106,8 @@ def abstract_model(architecture: Architecture, mesh: Mesh, stored_as: str = "flo
 def architecture_of(model: Any) -> Architecture:
     """The architecture of a model from `load_model`, or of one that Tunix built."""
     known = getattr(model, "architecture", None)
-    if jax.tree.leaves(nnx.state(model, nnx.LoRAParam)) and not (known and known.lora_scale):
+    has_adapters = bool(jax.tree.leaves(nnx.state(model, nnx.LoRAParam)))
+    if has_adapters and (known is None or not known.lora_scale):
         raise InputError("This model has LoRA adapters whose scale we cannot read. Use the trainer's model.lora.")
     if known:
         return known
@@ -128,6 +131,7 @@ def architecture_of(model: Any) -> Architecture:
 
 
 def tunix_module(architecture: Architecture, name: str) -> ModuleType:
+    """A module of Tunix's package for this family, such as `model` or `params`."""
     package = _CLASSES[architecture.family].__module__.rpartition(".")[0]
     return importlib.import_module(f"{package}.{name}")
 
@@ -140,6 +144,7 @@ def _adopt(model: Any, architecture: Architecture) -> Any:
 
 
 def tunix_config(a: Architecture, mesh: Mesh | None) -> Any:
+    """Tunix's ModelConfig for the architecture, with each weight left whole along axes that do not divide."""
     module = tunix_module(a, "model")
     layout = module.ShardingConfig.get_default_sharding()
     if mesh is not None:
@@ -156,9 +161,11 @@ def tunix_config(a: Architecture, mesh: Mesh | None) -> Any:
         }
         specs = {k: sharding.fit(mesh, s, getattr(layout, k)) for k, s in shapes.items() if hasattr(layout, k)}
         layout = dataclasses.replace(layout, **specs)
-    family = {"weight_tying": a.tied}
-    if a.family != "llama":
-        family = {"use_tied_embedding": a.tied, "dtype": jnp.dtype(a.dtype)}  # type: ignore[dict-item]
+    family: dict[str, Any]
+    if a.family == "llama":
+        family = {"weight_tying": a.tied}
+    else:
+        family = {"use_tied_embedding": a.tied, "dtype": jnp.dtype(a.dtype)}
     return module.ModelConfig(
         **{field: getattr(a, field) for field in _SHAPE_FIELDS},
         rope_theta=a.rope_theta,

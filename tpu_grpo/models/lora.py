@@ -47,6 +47,7 @@ def add_adapters(model: Any, rank: int, alpha: float, seed: int, mesh: Mesh) -> 
 
 
 def is_adapter(path: str) -> bool:
+    """Whether this dotted path names one of an adapter's two matrices, and not a weight of the base."""
     return path.endswith((LORA_A, LORA_B))
 
 

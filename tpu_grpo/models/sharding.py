@@ -10,11 +10,14 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 FSDP, TP = "fsdp", "tp"
+"""The mesh's axes: `fsdp` splits rows and stored weights, and `tp` splits heads and the MLP's width."""
 
 type Axis = str | tuple[str, ...] | None
+"""The mesh axes over which one axis of an array is split."""
 
 
 def make_mesh(devices: Sequence[Any], tp: int = 1) -> Mesh:
+    """An fsdp x tp mesh of these devices. A whole TPU slice is ordered to follow its physical links."""
     shape = (len(devices) // tp, tp)
     if devices[0].platform == "tpu" and len(devices) == len(devices[0].client.devices()):
         return Mesh(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), (FSDP, TP))
@@ -30,6 +33,7 @@ def standard_mesh(mesh: Mesh) -> Mesh:
 
 
 def mesh_of(array: jax.Array) -> Mesh:
+    """The mesh that the array lives on, under our axis names."""
     if isinstance(array.sharding, NamedSharding) and isinstance(array.sharding.mesh, Mesh):
         return standard_mesh(array.sharding.mesh)
     return make_mesh(list(array.devices()))
@@ -41,18 +45,30 @@ def platform(mesh: Mesh) -> str:
 
 
 def fit(mesh: Mesh, shape: Sequence[int], axes: Sequence[Axis]) -> PartitionSpec:
+    """`axes` as a spec, less those that the mesh lacks or that do not divide the shape evenly."""
+
     def divides(size: int, axis: Axis) -> bool:
-        names = (axis,) if isinstance(axis, str) else axis or ()
-        return all(name in mesh.shape for name in names) and not size % math.prod(map(mesh.shape.get, names))
+        if axis is None:
+            return True
+        names = (axis,) if isinstance(axis, str) else axis
+        if any(name not in mesh.shape for name in names):
+            return False
+        return size % math.prod(mesh.shape[name] for name in names) == 0
 
     return PartitionSpec(*(a if divides(size, a) else None for size, a in zip(shape, axes, strict=False)))
 
 
+def ceil_div[N: (int, jax.Array)](size: N, part: int) -> N:
+    """How many parts cover `size`. Unlike `math.ceil`, it also takes a traced integer."""
+    return -(-size // part)
+
+
 def constrain(x: jax.Array, mesh: Mesh, *axes: Axis) -> jax.Array:
+    """Tells the compiler to split x's leading axes so, as far as they `fit`. With no axes, x is replicated."""
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, fit(mesh, x.shape, axes)))
 
 
-def put_rows[T](tree: T, mesh: Mesh) -> T:
+def put_rows(tree: Any, mesh: Mesh) -> Any:
     """Host arrays, which every process holds whole, as device arrays with axis 0 split over `fsdp`."""
     sharding = NamedSharding(mesh, PartitionSpec(FSDP))
     return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree)

@@ -28,7 +28,7 @@ def model_folder(name: str | os.PathLike[str], *, weights: bool = True) -> Path:
 
     from huggingface_hub import errors, snapshot_download
 
-    patterns = _SMALL_FILES + ["*.safetensors"] * weights
+    patterns = [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES
     try:
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
@@ -41,6 +41,7 @@ def model_folder(name: str | os.PathLike[str], *, weights: bool = True) -> Path:
 
 
 def export_record(name: str) -> dict[str, Any] | None:
+    """How the model was prompted in training, or None if it is not one of our exports."""
     path = model_folder(name, weights=False) / EXPORT_RECORD
     return read_json(path) if path.exists() else None
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 NAME = "toy"
+"""The `model.name` that selects this model."""
 
 _VOCABULARY = ["<eos>", "<unk>", *"abcdef12345678=", *(f"<extra{i}>" for i in range(7))]
 _CHAT_TEMPLATE = "{% for m in messages %}{{ m.content or '' }}{{ '<eos>' if m.role == 'assistant' }}{% endfor %}"
@@ -50,9 +51,8 @@ def write_random_model(path: Path, config: dict[str, Any], **special_tokens: str
     (path / "config.json").write_text(json.dumps(config, indent=2))
     tokenizer = Tokenizer(models.BPE({text: i for i, text in enumerate(_VOCABULARY)}, [], unk_token="<unk>"))
     tokenizer.decoder = decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=_CHAT_TEMPLATE, **special_tokens).save_pretrained(
-        path
-    )
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=_CHAT_TEMPLATE, **special_tokens)
+    wrapped.save_pretrained(path)
     # RandomState's stream is frozen across NumPy versions, so a run's base model never changes under it.
     random = np.random.RandomState(0)
 
@@ -84,4 +84,6 @@ def _shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
         layer |= {"self_attn.q_norm": (dim,), "self_attn.k_norm": (dim,)}
     shapes = {f"model.layers.{i}.{k}": shape for i in range(config["num_hidden_layers"]) for k, shape in layer.items()}
     shapes |= {"model.embed_tokens": (config["vocab_size"], width), "model.norm": (width,)}
-    return shapes | ({} if config["tie_word_embeddings"] else {"lm_head": (config["vocab_size"], width)})
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head"] = (config["vocab_size"], width)
+    return shapes
