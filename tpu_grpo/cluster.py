@@ -1,6 +1,7 @@
 """Tunix's RLCluster with masked, sharded logprobs, and an old policy that follows every sync."""
 
 import gc
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -79,6 +80,7 @@ class ShardedRLCluster(RLCluster):
         token_mask: Any = None,
         completion_mask: Any = None,
     ) -> jax.Array:
+        """The reference model's logprobs. Given `completion_mask`, a sampled token that equals the pad id counts."""
         stock = super().get_ref_per_token_logps
         arrays = _arrays(prompt_tokens, completion_tokens, segment_ids, segment_positions, token_mask)
         return self._join(
@@ -99,6 +101,7 @@ class ShardedRLCluster(RLCluster):
         token_mask: Any = None,
         completion_mask: Any = None,
     ) -> jax.Array:
+        """The logprobs of the actor as it was at the last weight sync, masked like the reference's."""
         stock = super().get_actor_per_token_logps
         arrays = _arrays(prompt_tokens, completion_tokens, segment_ids, segment_positions, token_mask)
         return self._join(
@@ -107,17 +110,20 @@ class ShardedRLCluster(RLCluster):
         )  # fmt: skip
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Samples as Tunix does. A sampler that shares the actor's weights first makes them the old policy."""
         # Tunix's learners never sync a sampler that shares the actor, which leaves the old policy at step 0.
         if self._weight_placement is WeightPlacement.SHARED and not self.cluster_config.offload_to_cpu:
             self._anchor_actor()
         return super().generate(*args, **kwargs)
 
     def update_actor(self, *args: Any, **kwargs: Any) -> None:
+        """Trains as Tunix does, after moving the old policy to the host's memory."""
         # The old policy is about to differ from the actor, and only now needs memory of its own.
         self._anchor_policy_state = rl_utils.put_params_on_memory_kind(self._anchor_policy_state, "pinned_host")
         super().update_actor(*args, **kwargs)
 
     def sync_weights(self, *, increment_global_steps: bool = True) -> None:
+        """Gives the sampler the actor's weights, and makes them the old policy."""
         if not isinstance(self.rollout, MaskedRollout):
             super().sync_weights(increment_global_steps=increment_global_steps)
             return
@@ -126,7 +132,8 @@ class ShardedRLCluster(RLCluster):
         self._anchor_actor()
         if self.cluster_config.gc_collect_after_weight_sync:
             gc.collect()
-        self.global_steps += increment_global_steps
+        if increment_global_steps:
+            self.global_steps += 1
 
     def _anchor_actor(self) -> None:
         """Makes the actor's present arrays the old policy. Tunix would copy them to the host at every sync."""
@@ -155,15 +162,17 @@ class ShardedRLCluster(RLCluster):
                 arrays["token_mask"] = np.concatenate([in_prompt, visible], axis=1)
             completion_mask = visible if completion_mask is None else completion_mask
         shards = int(np.prod([self.r2m[role].shape.get(axis, 1) for axis in self._data_axes]))
-        size = -(-min(micro_batch_size or len(prompts), len(prompts)) // shards) * shards
-        parts = [
-            np.asarray(score({k: x.take(range(start, start + size), axis=0, mode="clip") for k, x in arrays.items()}))
-            for start in range(0, len(prompts), size)
-        ]
+        wanted = min(micro_batch_size or len(prompts), len(prompts))
+        size = math.ceil(wanted / shards) * shards
+        parts = []
+        for start in range(0, len(prompts), size):
+            # "clip" fills the last micro-batch with copies of the last row.
+            part = {name: x.take(range(start, start + size), axis=0, mode="clip") for name, x in arrays.items()}
+            parts.append(np.asarray(score(part)))
         logps = np.concatenate(parts)[: len(prompts)]
-        return self._shard(
-            pad_logprobs(logps, np.ones(logps.shape) if completion_mask is None else completion_mask), role
-        )
+        if completion_mask is None:
+            completion_mask = np.ones(logps.shape)
+        return self._shard(pad_logprobs(logps, completion_mask), role)
 
     @property
     def _data_axes(self) -> tuple[str, ...]:

@@ -25,7 +25,8 @@ def choose(
     outer, inner = jax.random.split(key)
     block = jnp.where(greedy, peaks.argmax(), jax.random.categorical(outer, masses))
     offset = jnp.where(greedy, blocks[block].argmax(), jax.random.categorical(inner, blocks[block]))
-    return block * _BLOCK + offset, blocks[block, offset] - peaks.max() - jax.nn.logsumexp(masses)
+    token = block * _BLOCK + offset
+    return token, blocks[block, offset] - peaks.max() - jax.nn.logsumexp(masses)
 
 
 def restrict(
@@ -33,7 +34,8 @@ def restrict(
 ) -> Float[Array, "*batch vocab"]:
     """Hides the tokens whose bit is 0. The value is finite, so that an entropy or a gradient there is 0, not NaN."""
     bits = (allowed[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
-    return jnp.where(bits.reshape(*allowed.shape[:-1], -1)[..., : logits.shape[-1]], logits, _FORBIDDEN)
+    by_token = bits.reshape(*allowed.shape[:-1], -1)[..., : logits.shape[-1]]
+    return jnp.where(by_token, logits, _FORBIDDEN)
 
 
 def _truncate(logits: Array, top_k: int | None, top_p: float | None) -> Array:

@@ -24,11 +24,14 @@ _log = logging.getLogger(__name__)
 
 
 def sampling_of(config: RolloutConfig) -> Sampling:
+    """The distribution that Tunix's config asks for. A top-k or top-p that cuts nothing becomes None."""
     top_k = config.top_k if config.top_k and config.top_k > 0 else None
     return Sampling(config.temperature, top_k, None if config.top_p == 1 else config.top_p)
 
 
 class MaskedRollout(abc.ABC):
+    """The base of both rollouts. A subclass calls `_start` once, and `_synced` after each change of weights."""
+
     policy_version: int
     """How many weight syncs there have been."""
     truncated_prompts: int
@@ -53,10 +56,12 @@ class MaskedRollout(abc.ABC):
         self.policy_version += 1
 
     @abc.abstractmethod
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]: ...
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        """One sample for each request, in the order of the requests."""
 
     @abc.abstractmethod
-    def update_params(self, params: Any, filter_types: tuple[Any, ...] | None = None) -> None: ...
+    def update_params(self, params: Any, filter_types: tuple[Any, ...] | None = None) -> None:
+        """Makes these the weights to sample from, which starts a new policy version."""
 
     def generate(
         self,
@@ -71,12 +76,14 @@ class MaskedRollout(abc.ABC):
         if prompt_token_ids is None:
             prompt_token_ids = [self._encode(text) for text in np.atleast_1d(np.asarray(prompts, object))]
         width = rollout_config.max_prompt_length
-        if too_long := sum(len(ids) > width for ids in prompt_token_ids):
+        too_long = sum(1 for ids in prompt_token_ids if len(ids) > width)
+        if too_long:
             self.truncated_prompts += too_long
             _log.warning("%d prompts were cut to their last %d tokens (max_prompt_length).", too_long, width)
         rows = [np.asarray(ids, np.int32)[-width:].tolist() for ids in prompt_token_ids]
 
-        seed, sampling = (*_seed_words(rollout_config.seed), next(self._calls)), sampling_of(rollout_config)
+        seed = (*_seed_words(rollout_config.seed), next(self._calls))
+        sampling = sampling_of(rollout_config)
         limit = rollout_config.max_tokens_to_generate
         samples = self.sample([Request(row, limit, (*seed, i)) for i, row in enumerate(rows)], sampling)
         for row, sample in zip(rows, samples, strict=True):
@@ -99,9 +106,11 @@ class MaskedRollout(abc.ABC):
         return jnp.asarray(self._ledger.lookup(prompt_tokens, completion_tokens, completion_mask))
 
     def pad_id(self) -> int:
+        """The tokenizer's pad id, or `NO_TOKEN` if it has none or that is also a stop token."""
         return self._pad_id
 
     def eos_id(self) -> int:
+        """The tokenizer's end-of-sequence id, or else the lowest of the model's stop ids."""
         eos_id = self._tokenizer.eos_id()
         return self._stop_ids[0] if eos_id is None else eos_id
 
@@ -112,10 +121,13 @@ class MaskedRollout(abc.ABC):
     def _encode(self, text: str) -> list[int]:
         if not hasattr(self._tokenizer, "chat_template"):  # not a Transformers tokenizer
             return self._tokenizer.encode(text)
-        ids, bos = self._tokenizer.encode(text, add_special_tokens=False), [self._tokenizer.bos_id()]
+        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        bos = [self._tokenizer.bos_id()]
         # A chat template writes its own BOS. Plain text gets one only if this tokenizer would add it.
         plain = not self._tokenizer.chat_template and ids[:1] != bos
-        return bos + ids if plain and self._tokenizer.encode(text)[:1] == bos else ids
+        if plain and self._tokenizer.encode(text)[:1] == bos:
+            return bos + ids
+        return ids
 
 
 def _seed_words(seed: Any) -> list[int]:

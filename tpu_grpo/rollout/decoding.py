@@ -6,16 +6,16 @@ once, in a slot that up to `group` rows share; each row stores only the KV of it
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from tpu_grpo.config.schema import SAMPLER_COPY_LIMIT
 from tpu_grpo.models import softmax
 from tpu_grpo.models.decoder import Decoder, Params, Trunk, matmul
-from tpu_grpo.models.sharding import FSDP, TP, constrain
+from tpu_grpo.models.sharding import FSDP, TP, ceil_div, constrain
 from tpu_grpo.rollout.choice import choose, restrict
 from tpu_grpo.rollout.kv_cache import Cache
 
@@ -24,45 +24,54 @@ _STEPS_A_CALL = 32  # a running program cannot be interrupted, and a stop signal
 
 
 class Weights(NamedTuple):
+    """The parameters as decoding reads them: stacked, cast to the compute dtype, and placed."""
+
     trunk: Trunk
-    head: Array | None  # None: tied to the embedding
+    head: Float[Array, "vocab embed"] | None  # None: tied to the embedding
 
 
-class Prompts(NamedTuple):
-    """`[shards, slots, ...]`. A prompt's last token is not prefilled: it starts each row's decoding."""
+class Prompts[A](NamedTuple):
+    """Each slot's prompt. Its last token is not prefilled: that starts each row's decoding.
 
-    tokens: Any
-    prefilled: Any
-    cached: Any  # how many of the tokens the slot's cache holds already
+    `A` is NumPy's array type on the host, and JAX's on the devices.
+    """
+
+    tokens: Int[A, "shards slots tokens"]
+    prefilled: Int[A, "shards slots"]  # the prompt's length, less one
+    cached: Int[A, "shards slots"]  # how many of the tokens the slot's cache holds already
 
 
-class Rows(NamedTuple):
-    """`[shards, rows, ...]`: the samples that are still being decoded."""
+class Running[A](NamedTuple):
+    """The samples that are still being decoded, one a row. `A` is as in `Prompts`."""
 
-    seat: Any  # slot * group + the row's place among those that share the slot
-    key: Any
-    limit: Any
-    token: Any
-    live: Any
+    seat: Int[A, "shards rows"]  # slot * group + the row's place among those that share the slot
+    key: UInt32[A, "shards rows 2"]  # of the sample's random stream
+    limit: Int[A, "shards rows"]  # the most tokens that it may have
+    token: Int[A, "shards rows"]  # the next step's input
+    live: Bool[A, "shards rows"]
 
 
 class Results(NamedTuple):
-    """`[shards, seats, ...]`."""
+    """What has been sampled. It is kept by seat, since a sample changes its row when the batch shrinks."""
 
-    tokens: Array
-    logprobs: Array
-    lengths: Array
+    tokens: Int[Array, "shards seats tokens"]
+    logprobs: Float[Array, "shards seats tokens"]
+    lengths: Int[Array, "shards seats"]
 
 
 class State(NamedTuple):
-    step: Array
-    rows: Rows
+    """What one decode step hands to the next. The cache has the rows' own tokens, not their prompts."""
+
+    step: Int[Array, ""]
+    rows: Running[Array]
     cache: Cache
     results: Results
 
 
 @dataclass(frozen=True)
 class Decoding:
+    """The programs of one model and one way to truncate. Equal instances share what has been compiled."""
+
     decoder: Decoder
     stop_ids: tuple[int, ...]
     top_k: int | None = None
@@ -70,21 +79,25 @@ class Decoding:
 
     @functools.partial(jax.jit, static_argnums=0)
     def weights(self, params: Params) -> Weights:
+        """Prepares the parameters for decoding. Each data shard gets its own copy if the model is small enough."""
         a, mesh = self.decoder.architecture, self.decoder.mesh
         size = sum(x.size for x in params.values()) * jnp.dtype(a.dtype).itemsize // mesh.shape[TP]
         whole = size <= SAMPLER_COPY_LIMIT
         trunk = self.decoder.trunk(params, whole=whole)
         head = constrain(self.decoder.head(params).astype(a.dtype), mesh, TP if whole else (FSDP, TP))
-        return Weights(trunk, None if a.tied and whole else head)
+        head_is_embedding = a.tied and whole
+        return Weights(trunk, None if head_is_embedding else head)
 
     @functools.partial(jax.jit, static_argnums=(0, 1, 2))
     def empty_slots(self, slots: int, width: int) -> Cache:
+        """A cache for `slots` prompts of up to `width` tokens on each shard."""
         return Cache.empty(self.decoder, slots, width, _PREFILL_CHUNK)
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
-    def prefill(self, trunk: Trunk, prompts: Prompts, cache: Cache) -> Cache:
+    def prefill(self, trunk: Trunk, prompts: Prompts[Array], cache: Cache) -> Cache:
         """Runs each prompt once, a chunk at a time, from the end of what is cached to its own end."""
-        (shards, slots, width), chunk = prompts.tokens.shape, cache.block
+        shards, slots, width = prompts.tokens.shape
+        chunk = cache.block
 
         def run(slot: Array, i: Array, cache: Cache) -> Cache:
             positions = i * chunk + jnp.arange(chunk)
@@ -98,17 +111,21 @@ class Decoding:
                 return cache, partial.output().reshape(shards, -1, chunk, q.shape[-1]).swapaxes(1, 2).astype(q.dtype)
 
             tokens = jax.lax.dynamic_slice_in_dim(prompts.tokens[:, slot], i * chunk, chunk, axis=1)
-            return self.decoder.hidden(trunk, tokens, positions[None], attend, cache)[1].place(self.decoder)
+            _, cache = self.decoder.hidden(trunk, tokens, positions[None], attend, cache)
+            return cache.place(self.decoder)
 
         def fill(slot: Array, cache: Cache) -> Cache:
             cached, wanted = prompts.cached[:, slot], prompts.prefilled[:, slot]
-            start, stop = jnp.where(cached < wanted, cached, width).min(), jnp.where(cached < wanted, wanted, 0).max()
-            return jax.lax.fori_loop(start // chunk, -(-stop // chunk), functools.partial(run, slot), cache)
+            # The shards move together, so the loop covers what any of them lacks.
+            start = jnp.where(cached < wanted, cached, width).min()
+            stop = jnp.where(cached < wanted, wanted, 0).max()
+            return jax.lax.fori_loop(start // chunk, ceil_div(stop, chunk), functools.partial(run, slot), cache)
 
         return jax.lax.fori_loop(0, slots, fill, cache).place(self.decoder)
 
     @functools.partial(jax.jit, static_argnums=(0, 2))
-    def start(self, rows: Rows, width: int) -> State:
+    def start(self, rows: Running[Array], width: int) -> State:
+        """The state before the first step, with room for `width` sampled tokens in each row."""
         shape = (*rows.seat.shape, width)
         results = Results(jnp.zeros(shape, jnp.int32), jnp.zeros(shape), jnp.zeros(shape[:2], jnp.int32))
         return self._place(State(jnp.int32(0), rows, Cache.empty(self.decoder, shape[1], width), results))
@@ -125,7 +142,7 @@ class Decoding:
         self,
         state: State,
         weights: Weights,
-        prompts: Prompts,
+        prompts: Prompts[Array],
         shared: Cache,
         temperature: Array,
         floor: Array,
@@ -153,12 +170,19 @@ class Decoding:
         return jax.tree.map(lambda x: constrain(x, self.decoder.mesh), arrays)
 
     def _step(
-        self, state: State, weights: Weights, prompts: Prompts, shared: Cache, temperature: Array, allowed: Array | None
+        self,
+        state: State,
+        weights: Weights,
+        prompts: Prompts[Array],
+        shared: Cache,
+        temperature: Array,
+        allowed: Array | None,
     ) -> State:
         step, rows, cache, results = state
         shards, slots = prompts.prefilled.shape
         seats = results.lengths.shape[1]
-        prefilled = jnp.take_along_axis(prompts.prefilled, rows.seat // (seats // slots), axis=1)
+        group = seats // slots
+        prefilled = jnp.take_along_axis(prompts.prefilled, rows.seat // group, axis=1)
         longest = jnp.where(rows.live, prefilled, 0).max()
 
         def attend(cache: Cache, layer: Array, q: Array, k: Array, v: Array) -> tuple[Cache, Array]:

@@ -1,6 +1,7 @@
 """Constrained decoding with llguidance. Both samplers and the trainer take their masks from here. Host code."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -29,7 +30,7 @@ class Grammar:
         from llguidance.hf import from_tokenizer  # imports Transformers, which takes seconds
 
         key = "rollout.regex" if regex else "rollout.json_schema"
-        self.words = -(-vocab_size // 32)
+        self.words = math.ceil(vocab_size / 32)
         self.stop_ids = sorted(stop_ids)
         try:
             if not self.stop_ids:
@@ -49,6 +50,7 @@ class Grammar:
             raise InputError(f"{key} cannot be applied with this model's tokenizer: {error}") from error
 
     def cursor(self) -> "Cursor":
+        """A new cursor at the start of a reply."""
         return Cursor(self._start.deep_copy(), self.words)
 
 
@@ -60,6 +62,7 @@ class Cursor:
         self.length = 0
 
     def allowed(self) -> Bitmask:
+        """The tokens that may come next. Raises RunError if there is none."""
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: self._words]
         # After an error llguidance allows only a stop token, which would look like a finished reply.
         if self._matcher.is_error() or not mask.any():
@@ -67,6 +70,7 @@ class Cursor:
         return mask
 
     def advance(self, token: int) -> None:
+        """Moves past a sampled token. Raises RunError if the grammar forbids it."""
         if not self._matcher.is_stopped() and not self._matcher.consume_token(int(token)):
             raise RunError(f"Token {token} was sampled where the grammar forbids it. {self._matcher.get_error()[:300]}")
         self.length += 1

@@ -45,6 +45,7 @@ class JaxRollout(MaskedRollout, BaseRollout):
         )
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        """One sample for each request, in order. A request's seed fixes its random stream."""
         return self._engine.sample(self._params, requests, sampling)
 
     def update_params(self, params: Any, filter_types: tuple[Any, ...] | None = None) -> None:
@@ -58,6 +59,7 @@ class JaxRollout(MaskedRollout, BaseRollout):
         self._synced()
 
     def release_for_training(self, free_weights: bool = True, src_state: Any = None) -> None:
+        """Frees the prompts' KV. The weights stay, as they are usually the actor's own arrays."""
         self._engine.forget()
 
     def _on_mesh(self, array: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """The JAX sampler's host side: seats requests in fixed shapes, and drives the jitted programs."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from tpu_grpo.models import sharding
 from tpu_grpo.models.decoder import Decoder, Params
 from tpu_grpo.records import common_prefix
-from tpu_grpo.rollout.decoding import Decoding, Prompts, Rows, Weights
+from tpu_grpo.rollout.decoding import Decoding, Prompts, Running, Weights
 from tpu_grpo.rollout.kv_cache import Cache
 from tpu_grpo.rollout.requests import Request, Sample, Sampling, check_requests
 
@@ -37,7 +38,7 @@ class JaxSampler:
         steady: bool = False,
     ) -> None:
         self._steady = steady
-        self._kept: tuple[Prompts, Cache] | None = None
+        self._kept: tuple[Prompts[np.ndarray], Cache] | None = None
         self._decoder, self._stop_ids, self._max_rows = decoder, tuple(stop_ids), max_rows
         self._prompt_tokens, self._completion_tokens = prompt_tokens, completion_tokens
         self._shards = decoder.mesh.shape[sharding.FSDP]
@@ -45,9 +46,11 @@ class JaxSampler:
         self._min_rows = 4 if sharding.platform(decoder.mesh) == "cpu" else 16
 
     def forget(self) -> None:
+        """Drops the prompts' KV that was kept from the last call."""
         self._kept = None
 
     def sample(self, params: Params, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        """One sample for each request, in order. What does not fit the rows at once is decoded in waves."""
         check_requests(requests, self._decoder.architecture.context or 1 << 31)
         if not requests:
             return []
@@ -55,8 +58,10 @@ class JaxSampler:
         weights = decoding.weights(params)
         slots = _share_prompts(requests, self._max_rows)
         group = max(map(len, slots))
-        waves = -(-len(slots) // (self._shards * (self._max_rows // group)))
-        per_wave = -(-len(slots) // (waves * self._shards)) * self._shards
+        most_slots = self._shards * (self._max_rows // group)
+        waves = math.ceil(len(slots) / most_slots)
+        slots_a_shard = math.ceil(len(slots) / (waves * self._shards))
+        per_wave = slots_a_shard * self._shards
         longest = max(len(request.prompt) for request in requests)
         # The configured sizes, unless a request needs more: one shape serves every step.
         prompt_width = _width(self._prompt_tokens, longest)
@@ -84,14 +89,15 @@ class JaxSampler:
         width: int,
         temperature: float,
     ) -> dict[int, Sample]:
-        prompts, rows = _lay_out(requests, seats, prompt_width)
-        prompts, shared = self._prefill(decoding, weights, prompts)
-        rows = sharding.put_rows(rows, self._decoder.mesh)
+        host_prompts, host_rows = _lay_out(requests, seats, prompt_width)
+        prompts, shared = self._prefill(decoding, weights, host_prompts)
+        rows: Running[jax.Array] = sharding.put_rows(host_rows, self._decoder.mesh)
         state = decoding.start(rows, width)
         # The batch halves as rows finish. Every call passes through every size, so all compile on the first.
         size = rows.seat.shape[1]
         halvings = min(_MAX_HALVINGS, (width // _FEW_TOKENS).bit_length() - 1)
-        halves = [half for n in range(1, halvings + 1) if (half := size >> n) >= self._min_rows]
+        halves = [size >> n for n in range(1, halvings + 1)]
+        halves = [half for half in halves if half >= self._min_rows]
         guide = _Guide(requests, seats.reshape(rows.seat.shape))
         for floor in [*halves, 0]:
             busy = True
@@ -107,12 +113,15 @@ class JaxSampler:
         samples = {}
         for seat, index in np.ndenumerate(seats.reshape(lengths.shape)):
             if index >= 0:
-                ids, values = tokens[seat][: lengths[seat]].copy(), logprobs[seat][: lengths[seat]].copy()
+                length = lengths[seat]
+                ids, values = tokens[seat][:length].copy(), logprobs[seat][:length].copy()
                 stopped = ids[-1] in self._stop_ids
                 samples[int(index)] = Sample(ids, values, "stop" if stopped else "length", stopped)
         return samples
 
-    def _prefill(self, decoding: Decoding, weights: Weights, prompts: Prompts) -> tuple[Prompts, Cache]:
+    def _prefill(
+        self, decoding: Decoding, weights: Weights, prompts: Prompts[np.ndarray]
+    ) -> tuple[Prompts[jax.Array], Cache]:
         """The prompts on the devices, and their KV. What a slot held in the last call is not computed again."""
         if self._kept and self._kept[0].tokens.shape == prompts.tokens.shape:
             before, cache = self._kept
@@ -133,19 +142,22 @@ class _Guide:
     """The tokens that each seat's grammar allows next, or None if no request has a grammar."""
 
     def __init__(self, requests: Sequence[Request], seats: np.ndarray) -> None:
-        grammars = {seat: found for seat, i in np.ndenumerate(seats) if i >= 0 and (found := requests[i].grammar)}
+        seated = {seat: requests[index] for seat, index in np.ndenumerate(seats) if index >= 0}
+        grammars = {seat: request.grammar for seat, request in seated.items() if request.grammar}
         self._cursors = {seat: grammar.cursor() for seat, grammar in grammars.items()}
         self.allowed: Any = None
         if grammars:
-            self.allowed = np.full((*seats.shape, next(iter(grammars.values())).words), 0xFFFFFFFF, np.uint32)
+            words = next(iter(grammars.values())).words
+            self.allowed = np.full((*seats.shape, words), 0xFFFFFFFF, np.uint32)
             for seat, cursor in self._cursors.items():
                 self.allowed[seat] = cursor.allowed()
 
-    def follow(self, step: int, rows: Rows) -> None:
+    def follow(self, step: int, rows: Running[np.ndarray]) -> None:
         self.allowed = self.allowed.copy()  # on CPU the device's array aliases the last one
         for shard, row in np.argwhere(rows.live):
             seat = (shard, rows.seat[shard, row])
-            if (cursor := self._cursors.get(seat)) and cursor.length < step:
+            cursor = self._cursors.get(seat)
+            if cursor is not None and cursor.length < step:
                 cursor.advance(rows.token[shard, row])
                 self.allowed[seat] = cursor.allowed()
 
@@ -168,24 +180,33 @@ def _own_slots(requests: Sequence[Request], count: int) -> list[tuple[int, ...]]
 
 def _width(configured: int, needed: int) -> int:
     width = configured if needed <= configured else 1 << (needed - 1).bit_length()
-    return width if width <= 128 else -(-width // 128) * 128
+    return width if width <= 128 else math.ceil(width / 128) * 128
 
 
-def _lay_out(requests: Sequence[Request], seats: np.ndarray, prompt_width: int) -> tuple[Prompts, Rows]:
-    tokens, prefilled = (
-        np.zeros((*seats.shape[:2], prompt_width), np.int32),
-        np.zeros(seats.shape[:2], np.int32),
-    )
-    key, (limit, last) = np.zeros((*seats.shape, 2), np.uint32), np.zeros((2, *seats.shape), np.int32)
+def _lay_out(
+    requests: Sequence[Request], seats: np.ndarray, prompt_width: int
+) -> tuple[Prompts[np.ndarray], Running[np.ndarray]]:
+    """`seats` is `[shards, slots, group]`, and holds each seat's index among the requests, or -1 if it is empty."""
+    shards, slots, group = seats.shape
+    tokens = np.zeros((shards, slots, prompt_width), np.int32)
+    prefilled = np.zeros((shards, slots), np.int32)
+    key = np.zeros((*seats.shape, 2), np.uint32)
+    limit, last = np.zeros((2, *seats.shape), np.int32)
     for seat, index in np.ndenumerate(seats):
         if index >= 0:
             request = requests[index]
             key[seat] = np.random.SeedSequence([len(request.seed), *request.seed]).generate_state(2)
             limit[seat], last[seat] = request.max_tokens, request.prompt[-1]
-            if seat[2] == 0:
-                tokens[seat[:2]][: len(request.prompt)] = request.prompt
-                prefilled[seat[:2]] = len(request.prompt) - 1
-    shape = (len(seats), seats[0].size)
-    seat_index = np.tile(np.arange(shape[1], dtype=np.int32), (shape[0], 1))
-    rows = Rows(seat_index, key.reshape(*shape, 2), *(x.reshape(shape) for x in (limit, last, seats >= 0)))
+            shard, slot, place = seat
+            if place == 0:
+                tokens[shard, slot, : len(request.prompt)] = request.prompt
+                prefilled[shard, slot] = len(request.prompt) - 1
+    shape = (shards, slots * group)
+    rows = Running[np.ndarray](
+        seat=np.tile(np.arange(slots * group, dtype=np.int32), (shards, 1)),
+        key=key.reshape(*shape, 2),
+        limit=limit.reshape(shape),
+        token=last.reshape(shape),
+        live=(seats >= 0).reshape(shape),
+    )
     return Prompts(tokens, prefilled, np.zeros_like(prefilled)), rows

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from tpu_grpo.models import softmax
 from tpu_grpo.models.decoder import Decoder, matmul
-from tpu_grpo.models.sharding import FSDP, TP, constrain
+from tpu_grpo.models.sharding import FSDP, TP, ceil_div, constrain
 
 _BLOCK = 64
 
@@ -22,23 +22,27 @@ class Cache(NamedTuple):
 
     @staticmethod
     def empty(decoder: Decoder, rows: int, tokens: int, block: int = _BLOCK) -> "Cache":
+        """Zeros, with room for `rows` sequences of `tokens` on each shard."""
         a, block = decoder.architecture, min(block, tokens)
-        shape = (a.num_layers, -(-tokens // block), decoder.mesh.shape[FSDP], rows, a.num_kv_heads, block)
-        return Cache(*(jnp.zeros((*shape, a.head_dim), a.dtype) for _ in "kv")).place(decoder)
+        shards = decoder.mesh.shape[FSDP]
+        shape = (a.num_layers, ceil_div(tokens, block), shards, rows, a.num_kv_heads, block, a.head_dim)
+        return Cache(jnp.zeros(shape, a.dtype), jnp.zeros(shape, a.dtype)).place(decoder)
 
     @property
     def block(self) -> int:
+        """How many tokens one block holds."""
         return self.keys.shape[-2]
 
     def place(self, decoder: Decoder) -> "Cache":
+        """The same cache, with its shards split over `fsdp` and its heads over `tp`."""
         return Cache(*(constrain(x, decoder.mesh, None, None, FSDP, None, TP) for x in self))
 
     def write(self, layer: Array, row: Array | int, position: Array, k: Array, v: Array) -> "Cache":
         """k and v are `[shards, rows, kv_heads, tokens, dim]`, and stay inside one block."""
         corner = (layer, position // self.block, 0, row, 0, position % self.block, 0)
-        return Cache(
-            *(jax.lax.dynamic_update_slice(x, y[None, None], corner) for x, y in zip(self, (k, v), strict=True))
-        )
+        keys = jax.lax.dynamic_update_slice(self.keys, k[None, None], corner)
+        values = jax.lax.dynamic_update_slice(self.values, v[None, None], corner)
+        return Cache(keys, values)
 
     def attend(
         self,
@@ -58,7 +62,7 @@ class Cache(NamedTuple):
             mask = visible(i * self.block + jnp.arange(self.block))
             return partial.add(jnp.where(mask, scores, softmax.HIDDEN), v)
 
-        return jax.lax.fori_loop(0, -(-length // self.block), visit, partial)
+        return jax.lax.fori_loop(0, ceil_div(length, self.block), visit, partial)
 
     def take(self, rows: Array) -> "Cache":
         """The given `[shards, kept]` rows of each shard."""

@@ -10,6 +10,7 @@ from tpu_grpo.rollout.padding import length_mask, mask_extent, pad_logprobs
 from tpu_grpo.rollout.requests import Sample
 
 MAX_ROWS = 65_536
+"""Bounds the ledger's memory for a caller that samples on and on without a weight sync."""
 
 
 class Ledger:
@@ -21,13 +22,16 @@ class Ledger:
         self._age: OrderedDict[tuple[bytes, bytes], None] = OrderedDict()
 
     def clear(self) -> None:
+        """Forgets every row, as is due when the weights change."""
         self._by_prompt.clear()
         self._age.clear()
 
     def record(self, prompt: ArrayLike, sample: Sample, *, replace: bool) -> None:
-        key = self._prompt_key(prompt), sample.tokens.tobytes()
+        """Keeps a sample. If the same tokens are there already, only `replace` overwrites their logprobs."""
+        prompt_key, completion_key = self._prompt_key(prompt), sample.tokens.tobytes()
+        key = prompt_key, completion_key
         if replace or key not in self._age:
-            self._by_prompt.setdefault(key[0], {})[key[1]] = sample
+            self._by_prompt.setdefault(prompt_key, {})[completion_key] = sample
         self._age[key] = None
         self._age.move_to_end(key)
         if len(self._age) > self._max_rows:
@@ -37,6 +41,7 @@ class Ledger:
                 del self._by_prompt[prompt_key]
 
     def lookup(self, prompts: ArrayLike, completions: ArrayLike, mask: ArrayLike | None) -> NDArray[np.float32]:
+        """The logprobs of padded rows as `[B, T]`, 0 where masked. A row that is not held is a ValueError."""
         prompts, completions = np.asarray(prompts, np.int32), np.asarray(completions, np.int32)
         if prompts.ndim != 2 or completions.ndim != 2 or len(prompts) != len(completions):
             raise ValueError(
@@ -75,4 +80,5 @@ class Ledger:
 
     def _prompt_key(self, prompt: ArrayLike) -> bytes:
         ids = np.asarray(prompt, np.int32)
-        return ids[np.logical_or.accumulate(~np.isin(ids, self._pad_ids))].tobytes()
+        past_padding = np.logical_or.accumulate(~np.isin(ids, self._pad_ids))
+        return ids[past_padding].tobytes()

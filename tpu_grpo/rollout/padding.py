@@ -26,23 +26,28 @@ def pad_logprobs(rows: Sequence[Any], completion_mask: ArrayLike) -> NDArray[np.
         if values.ndim != 1:
             raise ValueError(f"Logprob row {i} must be a flat list of numbers, not of shape {values.shape}.")
         padded[i, : len(values)] = values[: mask.shape[1]]
-        if len(bad := np.flatnonzero(mask[i] & ~np.isfinite(padded[i]))):
+        bad = np.flatnonzero(mask[i] & ~np.isfinite(padded[i]))
+        if len(bad):
             found = f"is {values[bad[0]]}" if bad[0] < len(values) else f"has only {len(values)} values"
             raise ValueError(f"The mask asks for position {bad[0]} of logprob row {i}, which {found}.")
     return np.where(mask, padded, np.float32(0))
 
 
 def length_mask(lengths: Sequence[int] | NDArray[np.integer], width: int | None = None) -> NDArray[np.bool_]:
-    return np.arange(max(lengths, default=0) if width is None else width) < np.reshape(lengths, (-1, 1))
+    """`[rows, width]`, True in each row's first `length` places. The width defaults to the longest row's."""
+    if width is None:
+        width = max(lengths, default=0)
+    return np.arange(width) < np.reshape(lengths, (-1, 1))
 
 
 def mask_extent(mask: ArrayLike) -> NDArray[np.intp]:
     """Each row's length up to its last 1. Tokens under an earlier 0, such as a tool's reply, are real."""
     flags = np.asarray(mask) != 0
-    return (flags * np.arange(1, flags.shape[1] + 1)).max(axis=1, initial=0)
+    return np.where(flags, np.arange(1, flags.shape[1] + 1), 0).max(axis=1, initial=0)
 
 
 def pad_tokens(rows: Sequence[Any], width: int, pad_id: int, *, left: bool = False) -> NDArray[np.int32]:
+    """Ragged ids as `[rows, width]`, padded on the right unless `left`. No row may be longer than that."""
     padded = np.full((len(rows), width), pad_id, np.int32)
     for target, row in zip(padded, rows, strict=True):
         start = width - len(row) if left else 0

@@ -21,11 +21,14 @@ class Sampling:
 
     @property
     def truncates(self) -> bool:
+        """Whether top-k or top-p cuts the distribution, so that it is not the one that the trainer computes."""
         return self.top_k is not None or self.top_p is not None
 
 
 @dataclass(frozen=True)
 class Request:
+    """An order for one reply of up to `max_tokens`, after a prompt of token ids."""
+
     prompt: Sequence[int]
     max_tokens: int
     seed: tuple[int, ...] = ()
@@ -37,6 +40,7 @@ class Request:
 
     @property
     def sharing_key(self) -> tuple[int, bytes]:
+        """Equal for requests that may share one copy of the prompt's KV."""
         return self.group, np.asarray(self.prompt, np.int32).tobytes()
 
 
@@ -52,16 +56,21 @@ class Sample:
     @property
     def text_tokens(self) -> list[int]:
         """The ids without the stop token."""
-        return self.tokens[: -1 if self.has_stop_token else None].tolist()
+        tokens = self.tokens[:-1] if self.has_stop_token else self.tokens
+        return tokens.tolist()
 
 
 class Engine(Protocol):
+    """All that episodes need of a sampler. `policy_version` counts its weight syncs."""
+
     policy_version: int
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]: ...
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        """One sample for each request, in the order of the requests."""
 
 
 def check_requests(requests: Sequence[Request], context: int) -> None:
+    """Raises ValueError for a request that is empty, or that could outgrow `context` tokens."""
     for i, request in enumerate(requests):
         if not len(request.prompt) or request.max_tokens < 1:
             raise ValueError(f"Request {i} needs a prompt and a limit of at least one token.")

@@ -5,6 +5,7 @@ the wrong requests, and ignores that data parallelism reorders the logits. Here 
 request's own tokens, by the code that the trainer replays.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -12,12 +13,14 @@ import numpy as np
 
 from tpu_grpo.errors import InputError
 from tpu_grpo.rollout.choice import restrict
-from tpu_grpo.rollout.grammar import Cursor, Grammar
+from tpu_grpo.rollout.grammar import Bitmask, Cursor, Grammar
 
 _KEY = "tpu_grpo_grammar"
 
 
 class RunnerGrammars:
+    """Wraps the runner's `sample_tokens`, to mask the logits of each request that has a grammar."""
+
     def __init__(self, runner: Any) -> None:
         if runner.scheduler_config.async_scheduling or runner.speculative_config or runner.enable_continue_decode:
             raise InputError(
@@ -36,22 +39,31 @@ class RunnerGrammars:
         return {_KEY: self._grammars.index(grammar)}
 
     def _masked(self, grammar_output: Any) -> Any:
-        runner, cursors, masks = self._runner, {}, {}
-        if (state := runner.execute_model_state) is not None:
-            for request_id, index in runner.input_batch.req_id_to_index.items():
-                request = runner.requests[request_id]
-                if (number := (request.sampling_params.extra_args or {}).get(_KEY)) is not None:
-                    cursors[request_id] = cursor = self._cursors.get(request_id) or self._grammars[number].cursor()
-                    for token in request.output_token_ids[cursor.length :]:
-                        cursor.advance(token)
-                    order = state.logits_indices_selector
-                    masks[index if order is None else int(order[index])] = cursor.allowed()
-            self._cursors = cursors
+        state = self._runner.execute_model_state
+        masks = {} if state is None else self._next_masks(state.logits_indices_selector)
         if masks:
-            # The engine may pad the vocabulary.
-            allowed = np.zeros((len(state.logits), -(-state.logits.shape[1] // 32)), np.uint32)
-            allowed[[row not in masks for row in range(len(allowed))]] = 0xFFFFFFFF
+            words = math.ceil(state.logits.shape[1] / 32)  # the engine may pad the vocabulary
+            allowed = np.full((len(state.logits), words), 0xFFFFFFFF, np.uint32)
             for row, mask in masks.items():
                 allowed[row, : len(mask)] = mask
+                allowed[row, len(mask) :] = 0
             state.logits = jax.jit(restrict, out_shardings=state.logits.sharding)(state.logits, allowed)
         return self._sample_tokens(grammar_output)
+
+    def _next_masks(self, order: Any) -> dict[int, Bitmask]:
+        """Brings each request's cursor up to date, and gives its mask by its row of the logits."""
+        cursors, masks = {}, {}
+        for request_id, index in self._runner.input_batch.req_id_to_index.items():
+            request = self._runner.requests[request_id]
+            extra_args = request.sampling_params.extra_args or {}
+            number = extra_args.get(_KEY)
+            if number is None:
+                continue
+            cursor = self._cursors.get(request_id) or self._grammars[number].cursor()
+            for token in request.output_token_ids[cursor.length :]:
+                cursor.advance(token)
+            cursors[request_id] = cursor
+            row = index if order is None else int(order[index])
+            masks[row] = cursor.allowed()
+        self._cursors = cursors
+        return masks

@@ -79,6 +79,7 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
         self.policy_version = 0
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        """One sample for each request, in order. vLLM batches them itself, and takes no request's seed."""
         check_requests(requests, self._model_config.max_model_len)
         if self._released:
             raise RunError("vLLM gave up its weights for training. Sync the weights before sampling again.")
@@ -102,8 +103,10 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
         self._synced()
 
     def release_for_training(self, free_weights: bool = True, src_state: Any = None) -> None:
+        """Frees vLLM's memory for the update. If its weights go too, `sample` refuses until the next sync."""
         VllmRollout.release_for_training(self, free_weights, src_state)
-        self._released |= free_weights and self._sampler.config.delete_dst_buffers
+        if free_weights and self._sampler.config.delete_dst_buffers:
+            self._released = True
 
     def close(self) -> None:
         """Also ends the scheduler processes of data-parallel sampling."""
@@ -119,7 +122,8 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
         """All explicit: vLLM would fill the rest from generation_config.json. It raises on a request's seed."""
         extra_args = None
         if request.grammar:
-            self._grammars = self._grammars or RunnerGrammars(self._sampler.model_runner)
+            if self._grammars is None:
+                self._grammars = RunnerGrammars(self._sampler.model_runner)
             extra_args = self._grammars.extra_args(request.grammar)
         return SamplingParams(
             n=1,
@@ -156,7 +160,8 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
 def _exact_config(config: RolloutConfig, model: Any) -> RolloutConfig:
     if not config.rollout_vllm_model_version:
         raise InputError("Set rollout_vllm_model_version to the model's Hub id or folder.")
-    if others := sorted(config.rollout_vllm_sampling_kwargs.keys() - _HARMLESS_SAMPLING_KWARGS):
+    others = sorted(config.rollout_vllm_sampling_kwargs.keys() - _HARMLESS_SAMPLING_KWARGS)
+    if others:
         raise InputError(
             f"rollout_vllm_sampling_kwargs sets {', '.join(others)}, which the trainer cannot reproduce. "
             f"Only these are passed on: {', '.join(sorted(_HARMLESS_SAMPLING_KWARGS))}."

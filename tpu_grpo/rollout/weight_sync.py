@@ -29,9 +29,10 @@ class WeightMap:
         tensors = [(path, x) for path, x in flatten(engine_state).items() if "rng" not in path]
         self._targets: dict[str, _Target] = {}
         for source, (x, path, axes) in build_flat_dict(tensors, mapping.to_hf_mappings or {}).items():
-            stacked = isinstance(x, list)
-            first, paths = (x[0], path) if stacked else (x, [path])
-            self._targets[source] = _Target(paths, first.shape, first.dtype, axes.index("layer") if stacked else None)
+            if isinstance(x, list):  # the actor stacks these layers
+                self._targets[source] = _Target(path, x[0].shape, x[0].dtype, axes.index("layer"))
+            else:
+                self._targets[source] = _Target([path], x.shape, x.dtype, None)
         # Without a mapping vLLM runs MaxText's own model, and MaxText checks that sync. Tunix refuses any other.
         self._direct = not mapping.to_hf_mappings
         tied = model_config.hf_config.tie_word_embeddings
@@ -48,9 +49,11 @@ class WeightMap:
         )
 
     def _check(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        if unmapped := [name for name in shapes if name not in self._targets]:
+        unmapped = [name for name in shapes if name not in self._targets]
+        if unmapped:
             raise InputError(f"The weight mapping gives vLLM no place for the actor's {_some(unmapped)}.")
-        if unset := self._required - {path for name in shapes for path in self._targets[name].paths}:
+        unset = self._required - {path for name in shapes for path in self._targets[name].paths}
+        if unset:
             sources = {path: name for name, target in self._targets.items() for path in target.paths}
             names = [f"{path} (from {sources[path]})" if path in sources else path for path in sorted(unset)]
             raise InputError(f"The sync has no tensor for vLLM's {_some(names)}, which would keep wrong values.")
@@ -61,7 +64,8 @@ class WeightMap:
                 expected = (*expected[:axis], len(paths), *expected[axis:])
             # MaxText keeps a bias by heads, and Tunix flat.
             same = math.prod(found) == math.prod(expected) if "bias" in name else found == expected
-            if not same and not self._reshaped & {name, name.rpartition(".")[2]}:
+            reshaped = name in self._reshaped or name.rpartition(".")[2] in self._reshaped
+            if not same and not reshaped:
                 raise InputError(f"The actor's {name} has shape {found}, but vLLM's {paths[0]} needs {expected}.")
 
     def _unpadded(self, path: str, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -75,4 +79,5 @@ class WeightMap:
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    shown = ", ".join(names[:4])
+    return f"{shown} and {len(names) - 4} more" if len(names) > 4 else shown

@@ -36,14 +36,16 @@ def completion_logprobs(
     for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
         if not len(prompt):
             raise ValueError(f"Row {row} has an empty prompt, so nothing predicts its first token.")
-        episodes.append([trajectory := Trajectory.single_turn(prompt, completion)])
+        trajectory = Trajectory.single_turn(prompt, completion)
+        episodes.append([trajectory])
         if trajectory.tokens.min() < 0 or trajectory.tokens.max() >= architecture.vocab_size:
             raise ValueError(f"Row {row} has an id outside the vocabulary of {architecture.vocab_size}.")
 
     mesh = sharding.mesh_of(params["final_norm.w"])
     sizes = [len(trajectory.tokens) for (trajectory,) in episodes]
+    needed = max(ROW_MULTIPLE, *sizes, min(sum(sizes), 512))
     # A power of two, so that calls of many sizes share a few programs.
-    row_tokens = 1 << (max(ROW_MULTIPLE, *sizes, min(sum(sizes), 512)) - 1).bit_length()
+    row_tokens = 1 << (needed - 1).bit_length()
     score = logprob_function(Scorer(Decoder(architecture, mesh), temperature, ROW_MULTIPLE))
     values = [np.empty(0, np.float32)] * len(episodes)
     for rows in pack(episodes, row_tokens, mesh.shape[sharding.FSDP]):
@@ -55,6 +57,6 @@ def completion_logprobs(
 
 
 @functools.lru_cache(maxsize=16)
-def logprob_function(scorer: Scorer) -> Callable[[Params, Rows], jax.Array]:
+def logprob_function(scorer: Scorer) -> Callable[[Params, Rows[jax.Array]], jax.Array]:
     """Its result is replicated, so that every host can read it."""
     return jax.jit(scorer.logprobs, out_shardings=NamedSharding(scorer.decoder.mesh, PartitionSpec()))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 type Tokens = Float[Array, "*tokens"]
+"""One number for each scored token, in any layout."""
 
 _MAX_LOG_RATIO = 20.0  # keeps exp() finite, so that a zero weight times a ratio is never NaN
 
@@ -38,6 +39,8 @@ def cispo(
 
 @dataclass(frozen=True)
 class Objective:
+    """The choice of loss and its constants, named as in the config's `rl` section."""
+
     loss: str = "dapo"
     clip_low: float = 0.2
     clip_high: float = 0.2

@@ -15,12 +15,14 @@ from tpu_grpo.update.scoring import Scorer
 
 @dataclass(frozen=True)
 class MaxTextScorer(Scorer):
+    """A Scorer whose hidden states come from MaxText's own forward pass, in place of our decoder's."""
+
     model: Any
     """A `TunixMaxTextAdapter`, for its structure. The weights are those that each call is given."""
 
     shares_prefixes: ClassVar[bool] = False  # the adapter misreads a tree mask without a word
 
-    def _hidden(self, params: Params, rows: Rows) -> tuple[Array, Array]:
+    def _hidden(self, params: Params, rows: Rows[Array]) -> tuple[Array, Array]:
         graph, weights, rest = nnx.split(self.model, nnx.Param, ...)
         weights = nnx.map_state(lambda path, x: x.replace(params[".".join(map(str, path))]), weights)
         model = nnx.merge(graph, weights, rest, copy=True)

@@ -36,7 +36,9 @@ class Programs:
             return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
         @functools.partial(jax.jit, donate_argnums=0, out_shardings=(layout, replicated))
-        def accumulate(total: Any, params: Any, frozen: Params, rows: Rows, terms: Terms, first: Any) -> Any:
+        def accumulate(
+            total: Any, params: Any, frozen: Params, rows: Rows[jax.Array], terms: Terms[jax.Array], first: Any
+        ) -> Any:
             with scorer.precision():
                 gradient, outputs = scorer.gradient(flatten(params), frozen, rows, terms, first, objective)
             return nnx.map_state(lambda path, x: x + gradient[".".join(map(str, path))], total), outputs

@@ -10,23 +10,25 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from tpu_grpo.models.attention import tree_attention
 from tpu_grpo.models.decoder import Decoder, Params, matmul
-from tpu_grpo.models.sharding import FSDP, TP, constrain, platform
+from tpu_grpo.models.sharding import FSDP, TP, ceil_div, constrain, platform
 from tpu_grpo.rollout.choice import restrict
 from tpu_grpo.update.losses import Objective
 from tpu_grpo.update.packing import Rows
 
 
-class Terms(NamedTuple):
-    """The loss's inputs for each scored token, as `[rows, row_tokens]`."""
+class Terms[A](NamedTuple):
+    """The loss's inputs for each scored token of a `Rows`, whose array type `A` they share."""
 
-    weight: Any
-    advantage: Any
-    old_logp: Any  # read only after a batch's first iteration
-    ref_logp: Any  # None without a reference
+    weight: Float[A, "rows tokens"]
+    advantage: Float[A, "rows tokens"]
+    old_logp: Float[A, "rows tokens"]  # read only after a batch's first iteration
+    ref_logp: Float[A, "rows tokens"] | None  # None without a reference
 
 
 @dataclass(frozen=True)
 class Scorer:
+    """Runs the model over packed rows, without ever holding the logits of a whole row."""
+
     decoder: Decoder
     temperature: float
     chunk: int
@@ -39,13 +41,20 @@ class Scorer:
         """Splash attention takes the ambient precision, and does not compile in bfloat16 at the highest."""
         return jax.default_matmul_precision("highest" if self.decoder.architecture.dtype == "float32" else "default")
 
-    def logprobs(self, params: Params, rows: Rows) -> Float[Array, "rows tokens"]:
+    def logprobs(self, params: Params, rows: Rows[Array]) -> Float[Array, "rows tokens"]:
+        """Each scored token's logprob at this temperature, and 0 past the end of a row's list."""
         with self.precision():
             states, head = self._features(params, rows)
         return self._all_logprobs(states, self._cast(head), rows)
 
     def gradient(
-        self, trainable: Params, frozen: Params, rows: Rows, terms: Terms, first: Array, objective: Objective
+        self,
+        trainable: Params,
+        frozen: Params,
+        rows: Rows[Array],
+        terms: Terms[Array],
+        first: Array,
+        objective: Objective,
     ) -> tuple[Params, dict[str, Array]]:
         """The gradient of the weighted loss, and each scored token's `logp`, `loss` and statistics.
 
@@ -78,39 +87,47 @@ class Scorer:
         flip = platform(self.decoder.mesh) == "cpu"
 
         def visit(i: Array, sums: tuple) -> tuple:
-            (d_states, d_head, outputs), cut = sums, self._cutter(i)
+            d_states, d_head, outputs = sums
+            cut = self._cutter(i)
             logits, to_inputs = jax.vjp(self._logits, cut(states), head)
             d_logits, part = jax.grad(chunk_loss, has_aux=True)(logits, cut)
             ds, dh = to_inputs(d_logits)
-            dh = matmul("rcd,rcv->dv", cut(states), d_logits) if flip else dh
-            return self._paste(d_states, ds, i), self._by_vocabulary(d_head + dh, flip), self._paste(outputs, part, i)
+            if flip:
+                dh = matmul("rcd,rcv->dv", cut(states), d_logits)
+            d_states = self._paste(d_states, ds, i)
+            d_head = self._by_vocabulary(d_head + dh, flip)
+            return d_states, d_head, self._paste(outputs, part, i)
 
         cut = self._cutter(0)
         names = jax.eval_shape(lambda: chunk_loss(self._logits(cut(states), head), cut)[1])
         outputs = {name: jnp.zeros(rows.target.shape) for name in names}
-        sums = (jnp.zeros_like(states), self._by_vocabulary(jnp.zeros((head.T if flip else head).shape), flip), outputs)
-        d_states, d_head, outputs = jax.lax.fori_loop(0, self._chunks(rows), visit, sums)
-        (gradient,) = pull_back((d_states, (d_head.T if flip else d_head).astype(stored_head.dtype)))
+        d_states = jnp.zeros_like(states)
+        d_head = self._by_vocabulary(jnp.zeros((head.T if flip else head).shape), flip)
+        d_states, d_head, outputs = jax.lax.fori_loop(0, self._chunks(rows), visit, (d_states, d_head, outputs))
+        if flip:
+            d_head = d_head.T
+        (gradient,) = pull_back((d_states, d_head.astype(stored_head.dtype)))
         return gradient, outputs
 
-    def _features(self, params: Params, rows: Rows) -> tuple[Array, Array]:
+    def _features(self, params: Params, rows: Rows[Array]) -> tuple[Array, Array]:
         """The hidden state behind each scored token, and the vocabulary projection."""
         hidden, head = self._hidden(params, rows)
         states = jax.vmap(lambda row, source: row[source])(hidden, rows.source)
         return constrain(states, self.decoder.mesh, FSDP), head
 
-    def _hidden(self, params: Params, rows: Rows) -> tuple[Array, Array]:
+    def _hidden(self, params: Params, rows: Rows[Array]) -> tuple[Array, Array]:
         def attend(carry: None, _: Array, q: Array, k: Array, v: Array) -> tuple[None, Array]:
             return carry, tree_attention(q, k, v, rows.end, self.decoder.mesh)
 
         hidden, _ = self.decoder.hidden(self.decoder.trunk(params), rows.tokens, rows.positions, attend, None)
         return hidden, self.decoder.head(params)
 
-    def _all_logprobs(self, states: Array, head: Array, rows: Rows) -> Array:
+    def _all_logprobs(self, states: Array, head: Array, rows: Rows[Array]) -> Array:
         def visit(i: Array, logp: Array) -> Array:
             cut = self._cutter(i)
             logits = self._logits(cut(states), head)
-            return self._paste(logp, self._read(logits, *cut((rows.target, rows.allowed)))[0], i)
+            part, _ = self._read(logits, *cut((rows.target, rows.allowed)))
+            return self._paste(logp, part, i)
 
         logp = jax.lax.fori_loop(0, self._chunks(rows), visit, jnp.zeros(rows.target.shape))
         return jnp.where(rows.episode >= 0, logp, 0)
@@ -128,7 +145,8 @@ class Scorer:
     ) -> tuple[Float[Array, "rows chunk"], Float[Array, "rows chunk"]]:
         """Each target's logprob and the entropy there, renormalised over the tokens that a grammar allows."""
         logits /= self.temperature
-        logits = logits if allowed is None else restrict(logits, allowed)
+        if allowed is not None:
+            logits = restrict(logits, allowed)
         logits = constrain(logits, self.decoder.mesh, None, None, (FSDP, TP))
         logits -= jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
         odds = jnp.exp(logits)
@@ -138,14 +156,17 @@ class Scorer:
 
     def _by_vocabulary(self, head: Array, flipped: bool = False) -> Array:
         """Every chip owns a slice of the vocabulary, so a chunk moves its small states and never the head."""
-        return constrain(head, self.decoder.mesh, *[None] * flipped, (FSDP, TP))
+        if flipped:
+            return constrain(head, self.decoder.mesh, None, (FSDP, TP))
+        return constrain(head, self.decoder.mesh, (FSDP, TP))
 
     def _cast(self, head: Array) -> Array:
         return self._by_vocabulary(head.astype(self.decoder.architecture.dtype))
 
-    def _chunks(self, rows: Rows) -> Array:
+    def _chunks(self, rows: Rows[Array]) -> Array:
         """How many chunks hold a scored token. The rest of the list is never projected."""
-        return -(-(rows.episode >= 0).sum(axis=1).max() // self.chunk)
+        longest_list = (rows.episode >= 0).sum(axis=1).max()
+        return ceil_div(longest_list, self.chunk)
 
     def _cutter(self, i: Array | int) -> Callable:
         return lambda tree: jax.tree.map(

@@ -21,7 +21,7 @@ def token_weights(
         "cispo": lengths.sum(),
         "dr_grpo": counted.sum() * max_completion_tokens,
     }[loss]
-    return counted / np.maximum(denominator, 1)
+    return np.where(counted, 1 / np.maximum(denominator, 1), 0.0)
 
 
 def episodes_to_compute(
@@ -29,5 +29,8 @@ def episodes_to_compute(
 ) -> NDArray[np.intp]:
     """The needed episodes, and at least one whole group, so that every step measures the logprob gap."""
     groups = needed.reshape(-1, num_generations).copy()
-    groups[(groups.sum(axis=1) + has_tokens.reshape(groups.shape).any(axis=1)).argmax()] = True
+    # The group with the most needed episodes costs least to complete. One with no tokens measures nothing.
+    measurable = has_tokens.reshape(groups.shape).any(axis=1)
+    merit = groups.sum(axis=1) + np.where(measurable, 1, 0)
+    groups[merit.argmax()] = True
     return np.flatnonzero(groups)
