@@ -1,0 +1,1 @@
+"""All that speaks OpenAI's API: the trainer's endpoint, the agents' processes, and the recording proxy."""

@@ -47,9 +47,11 @@ def capture_stream(chunks: Iterable[Mapping[str, Any]] | str | bytes) -> list[Ca
     for number, chunk in enumerate(_events(chunks) if isinstance(chunks, str | bytes) else chunks, start=1):
         for index, choice in _choices(chunk, f"Chunk {number}"):
             where = f"Choice {index} in chunk {number}"
-            if not choices.setdefault(index, _Choice()).add(choice, where) and _has_text(choice):
-                bare_text = bare_text or where
-        prompt, usage = chunk.get("prompt_token_ids") or prompt, chunk.get("usage") or usage
+            added = choices.setdefault(index, _Choice()).add(choice, where)
+            if not added and _has_text(choice) and bare_text is None:
+                bare_text = where
+        prompt = chunk.get("prompt_token_ids") or prompt
+        usage = chunk.get("usage") or usage
     captures = _captures(choices, prompt, usage)
     for index, streamed in choices.items():
         if streamed.finish_reason is None:
@@ -106,9 +108,11 @@ def _captures(choices: dict[int, _Choice], shared_prompt: Any, usage: Any) -> li
         prompt = choice.prompt or shared_prompt
         prompt = _id_list(prompt, f"Choice {index}: prompt_token_ids") if prompt else None
         captures.append(Capture(choice.ids, choice.logprobs, prompt, choice.finish_reason))
-    if _counted(usage) not in (None, found := sum(len(capture.token_ids) for capture in captures)):
+    counted = _counted(usage)
+    found = sum(len(capture.token_ids) for capture in captures)
+    if counted is not None and counted != found:
         raise CaptureError(
-            f"The server counted {_counted(usage)} sampled tokens but sent {found} token ids. A tool or reasoning "
+            f"The server counted {counted} sampled tokens but sent {found} token ids. A tool or reasoning "
             f'parser can hold tokens back, as "include_reasoning": false does. {_CURE}'
         )
     return captures
@@ -123,7 +127,8 @@ def _choices(reply: Any, where: str) -> Iterator[tuple[int, Mapping[str, Any]]]:
     if not isinstance(choices, list) or not all(isinstance(choice, Mapping) for choice in choices):
         raise CaptureError(f"{where} has choices that are not a list of objects. Pass it as the server sent it.")
     for position, choice in enumerate(choices):
-        if not _is_id(index := choice.get("index", position)):
+        index = choice.get("index", position)
+        if not _is_id(index):
             raise CaptureError(f"{where} has the choice index {index!r:.40}. Pass it as the server sent it.")
         yield index, choice
 
@@ -152,7 +157,8 @@ def _entry_id(entry: Mapping[str, Any], where: str) -> int:
         value = entry.get("token")
         if not (isinstance(value, str) and value.startswith("token_id:")):
             raise CaptureError(f"{where} has no token id, only the text {value!r:.40}. {_CURE}")
-        if match := _ID_IN_TEXT.fullmatch(value):
+        match = _ID_IN_TEXT.fullmatch(value)
+        if match:
             value = int(match[1])
     if not _is_id(value):
         raise CaptureError(f"{where} has the malformed token id {value!r:.40}. {_CURE}")
@@ -192,7 +198,8 @@ def _has_text(choice: Mapping[str, Any]) -> bool:
 
 def _events(body: str | bytes) -> Iterator[Any]:
     for number, event in enumerate(split_events(body.encode() if isinstance(body, str) else body), start=1):
-        if (data := event_data(event)) is None or data.strip() == b"[DONE]":
+        data = event_data(event)
+        if data is None or data.strip() == b"[DONE]":
             continue
         try:
             yield json.loads(data)

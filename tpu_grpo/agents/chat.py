@@ -13,7 +13,9 @@ from tpu_grpo.episodes.session import Reply
 from tpu_grpo.records import Message
 
 Limit = Annotated[int, Field(ge=1)]
+"""A count in a request, which cannot be 0."""
 Stops = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+"""Stop strings, which a client may give as one string or as a list."""
 
 
 def _text(content: Any) -> Any:
@@ -61,6 +63,8 @@ class _StreamOptions(_Part):
 
 
 class ChatRequest(_Part):
+    """The fields of a chat request that the endpoint acts on. Others are let through, and null means unset."""
+
     messages: Annotated[list[_Message], Field(min_length=1)]
     tools: list[dict[str, Any]] = Field(default_factory=list)
     tool_choice: Any = "auto"
@@ -75,6 +79,7 @@ class ChatRequest(_Part):
 
 
 def parse_request(body: dict[str, Any]) -> ChatRequest:
+    """Validates a request's body. Its first fault becomes a 400 that names the field."""
     try:
         return ChatRequest.model_validate(body)
     except ValidationError as error:
@@ -94,19 +99,23 @@ def _decoded(arguments: str | dict[str, Any]) -> Any:
 def choice(
     index: int, reply: Reply, message: Message, request: ChatRequest, decode: Callable[..., str]
 ) -> dict[str, Any]:
+    """One item of a completion's `choices`, with logprobs and token ids if the request asked for them."""
     calls_tools = "tool_calls" in message and reply.stop_reason == "stop"
-    found = {"index": index, "message": message, "finish_reason": "tool_calls" if calls_tools else reply.stop_reason}
-    entries: list[dict[str, Any]] = [
-        {"token": decode([token]), "logprob": value, "bytes": None, "top_logprobs": []}
-        for token, value in (zip(reply.tokens, reply.logprobs, strict=True) if request.logprobs else ())
-    ]
-    found["logprobs"] = {"content": entries} if request.logprobs else None
+    finish_reason = "tool_calls" if calls_tools else reply.stop_reason
+    found: dict[str, Any] = {"index": index, "message": message, "finish_reason": finish_reason, "logprobs": None}
+    if request.logprobs:
+        entries: list[dict[str, Any]] = [
+            {"token": decode([token]), "logprob": value, "bytes": None, "top_logprobs": []}
+            for token, value in zip(reply.tokens, reply.logprobs, strict=True)
+        ]
+        found["logprobs"] = {"content": entries}
     if request.return_token_ids:
         found |= {"prompt_token_ids": list(reply.prompt), "token_ids": list(reply.tokens)}
     return found
 
 
 def completion(model: str, choices: list[dict[str, Any]], replies: Sequence[Reply]) -> dict[str, Any]:
+    """The whole body of an answer. Its `usage` counts the prompt once, however many choices there are."""
     prompt, sampled = len(replies[0].prompt), sum(len(reply.tokens) for reply in replies)
     return {
         "id": f"chatcmpl-{uuid.uuid4().hex}",

@@ -20,6 +20,7 @@ from tpu_grpo.errors import InputError
 from tpu_grpo.system import terminal
 
 MAX_EMPTY_REPLIES = 100
+"""An agent whose budget is spent gets empty replies. After this many, the trainer gives up on it."""
 _PROMPT_SETTINGS = ("chat_template", "chat_template_kwargs", "stop_token_ids", "ignore_eos")
 _SAMPLER_SETTINGS = {*distribution.NEUTRAL, "logit_bias", "min_tokens", "use_beam_search"}
 
@@ -37,10 +38,13 @@ class Line:
         self.worker = ThreadPoolExecutor(1)
 
     def without_key(self, text: str) -> str:
+        """The text with this episode's API key blanked out, so that it can be stored or shown."""
         return text.replace(self.key, "[key]")
 
 
 class Endpoint:
+    """A loopback server that answers agents' chat calls from the policy. It listens once constructed."""
+
     def __init__(self, model: str, temperature: float) -> None:
         self._model, self._temperature = model, temperature
         self._keys = serving.Keys[Line]()
@@ -53,6 +57,7 @@ class Endpoint:
         self._server = serving.Server(serving.application(routes))
 
     def url(self, number: str) -> str:
+        """The base URL for an OpenAI client of the episode with this number."""
         return f"{self._server.url}/episodes/{number}/v1"
 
     @contextlib.contextmanager
@@ -68,6 +73,7 @@ class Endpoint:
             line.worker.shutdown(wait=False)
 
     def close(self) -> None:
+        """Stops listening, and waits for the server's thread to end."""
         self._server.close()
 
     def _line_of(self, request: Request) -> Line:
@@ -85,7 +91,8 @@ class Endpoint:
         line = self._line_of(request)
         # A tool that prints its environment would put the key in the conversation, and so in samples.jsonl.
         text = line.without_key(json.dumps(await serving.read_object(request)))
-        asked = chat.parse_request(body := json.loads(text))
+        body = json.loads(text)
+        asked = chat.parse_request(body)
         self._check_sampling(body)
         # A client that tires of waiting for the batch asks again. Sampling twice would train on a reply nobody saw.
         retried = request.headers.get("x-stainless-retry-count", "0") != "0"
@@ -103,22 +110,24 @@ class Endpoint:
     def _check_sampling(self, body: dict[str, Any]) -> None:
         """A preference about sampling is ignored. A constraint on the reply is refused, as the agent relies on it."""
         names = [*distribution.reshaping(body), *(name for name in ("functions", "function_call") if body.get(name))]
-        if name := next((name for name in names if name not in _SAMPLER_SETTINGS), None):
-            cure = (
-                "Use tools."
-                if name.startswith("function")
-                else "Remove it, or set rollout.json_schema or rollout.regex instead."
-            )
-            raise ApiError(
-                400, f"In training, {name!r:.40} cannot shape a reply. {cure}", "unsupported_parameter", name
-            )
+        constraints = [name for name in names if name not in _SAMPLER_SETTINGS]
+        if constraints:
+            name = constraints[0]
+            cure = "Remove it, or set rollout.json_schema or rollout.regex instead."
+            if name.startswith("function"):
+                cure = "Use tools."
+            message = f"In training, {name!r:.40} cannot shape a reply. {cure}"
+            raise ApiError(400, message, "unsupported_parameter", name)
         if body.get("continue_final_message") or body.get("add_generation_prompt") is False:
             name = "continue_final_message"
             raise ApiError(400, "In training, a reply cannot continue a given message.", "unsupported_parameter", name)
         for name in filter(self._first_time, (name for name in _PROMPT_SETTINGS if body.get(name))):
             terminal.warn(f"The agent sets {name}, which is ignored: the model and data.template_kwargs decide that.")
-        names += ["temperature"] * (body.get("temperature") not in (None, self._temperature))
-        for name in filter(self._first_time, names + ["seed"] * (body.get("seed") is not None)):
+        if body.get("temperature") not in (None, self._temperature):
+            names.append("temperature")
+        if body.get("seed") is not None:
+            names.append("seed")
+        for name in filter(self._first_time, names):
             terminal.warn(f"The agent sets {name}, which is ignored: the run's config decides how to sample.")
 
     def _answer(self, line: Line, asked: chat.ChatRequest) -> dict[str, Any]:
@@ -133,7 +142,8 @@ class Endpoint:
             ]
         except (InputError, EpisodeFailed) as error:
             raise ApiError(400, f"The call cannot be answered: {error}") from None
-        line.empty_replies += not replies[0].tokens
+        if not replies[0].tokens:
+            line.empty_replies += 1
         if line.empty_replies > MAX_EMPTY_REPLIES:
             line.give_up()
         choices = []

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NoReturn
 
 MAX_OUTPUT_BYTES = 16 << 20
+"""An agent that writes more to its standard output is ended, and its output is dropped."""
 _LOG_BYTES = 1 << 16
 _GRACE_SECONDS = 1.0
 _PR_SET_CHILD_SUBREAPER = 36
@@ -24,7 +25,8 @@ _PRCTL = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 def forked(work: Callable[[], object]) -> int:
     """The child exits as a script would, and never returns into its parent's code."""
-    if pid := os.fork():
+    pid = os.fork()
+    if pid != 0:
         return pid
     status = 1
     try:
@@ -52,12 +54,15 @@ def _exit(status: int) -> NoReturn:
 def keep(channel: socket.socket, agent: Callable[[], object], launcher: int) -> None:
     """Reads an order from the channel, runs `agent` on it, and reports back. End of file there means stop."""
     with channel.makefile("rb") as reader:
-        if not (line := reader.readline()).endswith(b"\n"):
-            return
+        line = reader.readline()
+    if not line.endswith(b"\n"):
+        return
     order = json.loads(line)
     if _PRCTL:  # Orphans then become this process's children, even those that left the agent's process group.
         _PRCTL(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    (output, output_end), (log, log_end), (wake, wake_end) = os.pipe(), os.pipe(), os.pipe()
+    output, output_end = os.pipe()
+    log, log_end = os.pipe()
+    wake, wake_end = os.pipe()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
     def start() -> None:
@@ -84,8 +89,15 @@ def keep(channel: socket.socket, agent: Callable[[], object], launcher: int) -> 
 
     status, deadline = None, None
     try:
-        while (status := _status(pid)) is None and (deadline is None or time.monotonic() < deadline):
-            ready = select.select([output, log, wake] + [channel.fileno()] * (deadline is None), [], [], 0.5)[0]
+        while True:
+            status = _status(pid)
+            overdue = deadline is not None and time.monotonic() >= deadline
+            if status is not None or overdue:
+                break
+            watched = [output, log, wake]
+            if deadline is None:  # after a stop the channel is always readable
+                watched.append(channel.fileno())
+            ready, _, _ = select.select(watched, [], [], 0.5)
             for descriptor in kept.keys() & ready:
                 collect(descriptor)
             if wake in ready:
@@ -134,6 +146,8 @@ def _end_descendants() -> None:
                 continue
             for stat in Path("/proc").glob("[0-9]*/stat"):
                 with contextlib.suppress(OSError, IndexError):
-                    if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                    # After the program's name, which is in brackets, come the state and the parent's id.
+                    fields = stat.read_bytes().rpartition(b")")[2].split()
+                    if int(fields[1]) == os.getpid():
                         os.kill(int(stat.parent.name), signal.SIGKILL)
             time.sleep(0.002)

@@ -43,7 +43,8 @@ def main(descriptor: int, trainer: int, agent: str | list[str]) -> None:
     # A fork of a killed trainer can hold the socket open, so its end of file is not enough.
     while os.getppid() == trainer:
         if select.select([control], [], [], 0.5)[0]:
-            if not (descriptors := socket.recv_fds(control, 1, 1)[1]):
+            _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+            if not descriptors:
                 return
             with socket.socket(fileno=descriptors[0]) as channel:
                 forked(functools.partial(start, channel, os.getpid()))
@@ -64,12 +65,12 @@ def _prepare_function(spec: str) -> Callable[[], None]:
     # The agent's own modules run again in each episode, so that `client = OpenAI()` at their top gets its key.
     libraries = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
     package = None if ".py:" in spec else spec.partition(":")[0].partition(".")[0]
-    own = [
-        name
-        for name in sys.modules.keys() - before
-        if (file := getattr(sys.modules[name], "__dict__", {}).get("__file__") or "").endswith(".py")
-        and (name.partition(".")[0] == package or not file.startswith(libraries))
-    ]
+    own = []
+    for name in sys.modules.keys() - before:
+        file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
+        in_package = name.partition(".")[0] == package
+        if file.endswith(".py") and (in_package or not file.startswith(libraries)):
+            own.append(name)
     for name in own:
         parent, _, child = name.rpartition(".")
         del sys.modules[name]

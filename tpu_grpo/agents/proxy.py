@@ -29,6 +29,8 @@ class _Episode:
 
 
 class Proxy:
+    """The proxy's routes, as `app`. Its own `key` starts and finishes episodes, each of which gets a key too."""
+
     def __init__(self, upstream: httpx.AsyncClient, recorder: Recorder, key: str | None = None) -> None:
         self._upstream, self._recorder = upstream, recorder
         self._keys = serving.Keys[_Episode]()
@@ -95,7 +97,8 @@ class Proxy:
         if await request.is_disconnected():
             terminal.warn(f"A client of episode {episode.id} left before its reply, which is not recorded.")
             return _unchanged(reply)
-        if (value := _parsed(reply.content)) is None:
+        value = _parsed(reply.content)
+        if value is None:
             self._report(episode, "The reply is not a JSON object. Check that --upstream names a vLLM server.")
             return _unchanged(reply)
         self._record(episode, sent, lambda: capture_tokens(value))
@@ -195,8 +198,11 @@ def _as_asked(reply: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
             part.pop("prompt_token_ids", None)
         if "logprobs" in part and not _wants_logprobs(asked):
             part["logprobs"] = None
-        elif not asked.get("top_logprobs") and isinstance(logprobs := part.get("logprobs"), dict):
-            for entry in logprobs["content"] if isinstance(logprobs.get("content"), list) else ():
+        elif not asked.get("top_logprobs") and isinstance(part.get("logprobs"), dict):
+            entries = part["logprobs"].get("content")
+            if not isinstance(entries, list):
+                continue
+            for entry in entries:
                 if isinstance(entry, dict):
                     entry["top_logprobs"] = []
     return reply
@@ -205,8 +211,11 @@ def _as_asked(reply: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
 def _relayed(event: bytes, asked: dict[str, Any]) -> tuple[bytes, bool]:
     """What the client gets of an event, and whether that closes a choice or the stream."""
     data = event_data(event)
-    if data is None or (chunk := _parsed(data)) is None:
-        return event + b"\n\n", data is not None and data.strip() == b"[DONE]"
+    if data is None:
+        return event + b"\n\n", False
+    chunk = _parsed(data)
+    if chunk is None:
+        return event + b"\n\n", data.strip() == b"[DONE]"
     choices = _choices(chunk)
     if not choices and chunk.get("usage") and not _stream_options(asked).get("include_usage"):
         return b"", True  # many clients read choices[0] of every chunk
@@ -219,7 +228,8 @@ def _wants_logprobs(asked: dict[str, Any]) -> bool:
 
 
 def _stream_options(asked: dict[str, Any]) -> dict[str, Any]:
-    return options if isinstance(options := asked.get("stream_options"), dict) else {}
+    options = asked.get("stream_options")
+    return options if isinstance(options, dict) else {}
 
 
 def _choices(reply: dict[str, Any]) -> list[dict[str, Any]]:

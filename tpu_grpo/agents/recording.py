@@ -21,17 +21,19 @@ from tpu_grpo.tasks.text_files import read_lines
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
+"""The version of the file's layout, with which every line starts."""
 _LINE_START = b'{"format":%d,"episode":' % FORMAT
 _TAIL = 8
 
 Ids = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1)]
+"""At least one token id, each of which fits an int32."""
 
 
 class _Strict(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
-class _Choice(_Strict):
+class _RecordedChoice(_Strict):
     prompt_token_ids: Ids
     token_ids: Ids
     logprobs: list[float]
@@ -48,7 +50,7 @@ class _Call(_Strict):
     episode: str
     temperature: float
     reshaped_by: list[str]
-    choices: Annotated[list[_Choice], Field(min_length=1)]
+    choices: Annotated[list[_RecordedChoice], Field(min_length=1)]
 
 
 class _Finish(_Strict):
@@ -74,9 +76,10 @@ class Recorder:
             raise
 
     def call(self, episode: str, captures: Sequence[Capture], temperature: float, reshaped_by: list[str]) -> None:
+        """Writes one call's line. Raises CaptureError, and writes nothing, unless every choice is a whole sample."""
         if any(capture.prompt_token_ids is None for capture in captures):
             raise CaptureError('The reply has no prompt_token_ids. Use a server that honours "return_token_ids".')
-        choices = [{name: getattr(capture, name) for name in _Choice.model_fields} for capture in captures]
+        choices = [{name: getattr(capture, name) for name in _RecordedChoice.model_fields} for capture in captures]
         line = {"episode": episode, "temperature": temperature, "reshaped_by": reshaped_by, "choices": choices}
         try:
             self._append(_Call.model_validate(line))
@@ -84,9 +87,11 @@ class Recorder:
             raise CaptureError(f"The call is not a complete sample ({_fault(error)}). See the server's log.") from None
 
     def finish(self, episode: str, reward: float | None) -> None:
+        """Writes the line that gives an episode its reward. None leaves it unscored."""
         self._append(_Finish(episode=episode, reward=reward))
 
     def close(self) -> None:
+        """Closes the file, which frees it for another proxy."""
         self._file.close()
 
     def _append(self, record: BaseModel) -> None:
@@ -110,7 +115,8 @@ class Recorder:
         while len(tail) < size and b"\n" not in tail:
             length = min(size, 2 * len(tail) + 4096)
             tail = os.pread(self._file.fileno(), length, size - length)
-        if tail := tail.rpartition(b"\n")[2]:
+        tail = tail.rpartition(b"\n")[2]
+        if tail:
             try:
                 json.loads(tail)
                 self._file.write(b"\n")
@@ -141,12 +147,14 @@ def read_recording(path: str | os.PathLike[str]) -> dict[str, Episode]:
 
 
 def _parse(row: dict[str, Any], where: str) -> _Call | _Finish:
-    if type(version := row.get("format")) is not int:
+    version = row.get("format")
+    if type(version) is not int:
         raise InputError(f"{where}: the line has no format number. Give a file that `tpu-grpo proxy` wrote.")
     if version != FORMAT:
         raise InputError(f"{where}: the line has format {version}, and this version reads {FORMAT}. Upgrade tpu-grpo.")
+    kind = _Finish if "reward" in row and "choices" not in row else _Call
     try:
-        return (_Finish if "reward" in row and "choices" not in row else _Call).model_validate(row)
+        return kind.model_validate(row)
     except ValidationError as error:
         raise InputError(f"{where}: {_fault(error)}. Restore the line, or remove it.") from None
 
@@ -164,16 +172,20 @@ class _Branches:
         # By length and last ids, since an episode can have every call of a long recording.
         self._ends: dict[int, dict[bytes, list[int]]] = {}
 
-    def add(self, choice: _Choice) -> None:
+    def add(self, choice: _RecordedChoice) -> None:
         stop_reason: Literal["stop", "length"] = "length" if choice.finish_reason == "length" else "stop"
         new = Trajectory.single_turn(choice.prompt_token_ids, choice.token_ids, choice.logprobs, stop_reason)
-        if (index := self._take(new.tokens[: len(choice.prompt_token_ids)])) is None:
+        index = self._take(new.tokens[: len(choice.prompt_token_ids)])
+        if index is None:
             index = len(self.trajectories)
             self.trajectories.append(new)
         else:
-            old, self.trajectories[index] = self.trajectories[index], new
-            new.sampled[: len(old.tokens)], new.logprobs[: len(old.tokens)] = old.sampled, old.logprobs
-        self._ends.setdefault(len(new.tokens), {}).setdefault(new.tokens[-_TAIL:].tobytes(), []).append(index)
+            old = self.trajectories[index]
+            new.sampled[: len(old.tokens)] = old.sampled
+            new.logprobs[: len(old.tokens)] = old.logprobs
+            self.trajectories[index] = new
+        by_tail = self._ends.setdefault(len(new.tokens), {})
+        by_tail.setdefault(new.tokens[-_TAIL:].tobytes(), []).append(index)
 
     def _take(self, prompt: np.ndarray) -> int | None:
         for length in sorted((length for length in self._ends if length <= len(prompt)), reverse=True):

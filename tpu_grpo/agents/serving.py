@@ -21,8 +21,11 @@ from tpu_grpo.errors import RunError
 logger = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
+"""Where a server listens unless told otherwise, so that only this machine reaches it."""
 MAX_BODY_BYTES = 16 << 20
+"""A longer request is refused with a 413."""
 END_OF_STREAM = b"data: [DONE]\n\n"
+"""The event after a stream's last chunk."""
 # Longer than a client keeps an idle connection, so that a call never meets one that is just closing.
 _KEEP_ALIVE_SECONDS = 600
 _SHUTDOWN_SECONDS = 5
@@ -44,19 +47,24 @@ class Keys[T]:
         self._holders: dict[bytes, T] = {}
 
     def issue(self, holder: T, key: str | None = None) -> str:
+        """Returns a key that stands for `holder` until it is revoked: the given one, or else a random one."""
         key = key or f"sk-{secrets.token_urlsafe(24)}"
         self._holders[_digest(key)] = holder
         return key
 
     def revoke(self, key: str) -> None:
+        """Makes the key invalid. An unknown one is ignored."""
         self._holders.pop(_digest(key), None)
 
     def find(self, key: str) -> T | None:
+        """The key's holder, or None if the key is not live."""
         return self._holders.get(_digest(key))
 
     def holder(self, request: Request) -> T:
+        """The holder of the request's bearer key. A request without a live key is refused with a 401."""
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or (holder := self.find(key.strip())) is None:
+        holder = self.find(key.strip()) if scheme.lower() == "bearer" else None
+        if holder is None:
             raise ApiError(
                 401,
                 "The API key is wrong, or its episode has finished. Use the key that came with this base URL.",
@@ -93,10 +101,12 @@ async def read_object(request: Request) -> dict[str, Any]:
 
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """The value as compact, ASCII-only JSON."""
     return Response(_encode(value), status, headers, "application/json")
 
 
 def event(value: Any) -> bytes:
+    """The value as one server-sent event of a stream."""
     return b"data: " + _encode(value) + b"\n\n"
 
 
@@ -105,6 +115,7 @@ def _encode(value: Any) -> bytes:
 
 
 def application(routes: Sequence[Route], lifespan: Any = None) -> Starlette:
+    """An app of these routes that answers every failure, a wrong path too, with an error in OpenAI's shape."""
     served = ", ".join(route.path for route in routes)
 
     async def refuse(request: Request, error: Exception) -> Response:
@@ -130,7 +141,8 @@ class Server:
             raise RunError(f"Cannot listen on {host}, port {port}: {error}. Choose another address.") from error
         # Connections inherit this. Without it each reply's body waits 40 ms for its header's acknowledgement.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        address = f"[{host}]" if ":" in host else host
+        self.url = f"http://{address}:{listener.getsockname()[1]}"
         config = uvicorn.Config(
             app,
             loop="asyncio",
@@ -145,9 +157,11 @@ class Server:
         self._thread.start()
 
     def wait(self) -> None:
+        """Blocks until the server has ended. Signals still reach the caller."""
         while self._thread.is_alive():
             self._thread.join(1)
 
     def close(self) -> None:
+        """Stops listening, gives calls in progress a few seconds, and waits for the thread."""
         self._server.should_exit = True
         self._thread.join()

@@ -32,9 +32,10 @@ class ToolCalls:
 
     def as_sampled(self, message: Message) -> Message:
         """A message that the client sent back unchanged becomes the model's own text, so that its ids continue."""
-        if "tool_calls" in message and (text := self._texts.get(_identity(message["content"], message["tool_calls"]))):
-            return {"role": "assistant", "content": text}
-        return message
+        if "tool_calls" not in message:
+            return message
+        text = self._texts.get(_identity(message["content"], message["tool_calls"]))
+        return {"role": "assistant", "content": text} if text else message
 
 
 def _identity(content: str, calls: list[dict[str, Any]]) -> str:
@@ -48,15 +49,20 @@ def _encoded(function: dict[str, Any]) -> str:
 def _split(text: str) -> tuple[str, list[dict[str, Any]]]:
     reasoning, mark, answer = text.rpartition("</think>")
     bare = answer.strip().removeprefix("<|python_tag|>")
-    if (found := _call_at(bare, 0)) and found[1] == len(bare):
+    found = _call_at(bare, 0)
+    if found and found[1] == len(bare):
         return reasoning + mark, [found[0]]
     content, calls, position = reasoning + mark, [], 0
     while opening := _OPENING.search(answer, position):
-        if (found := _call_at(answer, opening.end())) and (closing := _CLOSING.match(answer, found[1])):
-            content, position = content + answer[position : opening.start()], closing.end()
+        found = _call_at(answer, opening.end())
+        closing = _CLOSING.match(answer, found[1]) if found else None
+        if found and closing:
             calls.append(found[0])
+            content += answer[position : opening.start()]
+            position = closing.end()
         else:
-            content, position = content + answer[position : opening.end()], opening.end()
+            content += answer[position : opening.end()]
+            position = opening.end()
     return (content + answer[position:]).strip(), calls
 
 
@@ -69,5 +75,8 @@ def _call_at(text: str, start: int) -> tuple[dict[str, Any], int] | None:
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         return None
     # Outside a tag, {"name": "Ada"} is an answer and no call.
-    arguments = value.get("arguments", value.get("parameters", {} if start else None))
-    return ({"name": value["name"], "arguments": arguments}, end) if isinstance(arguments, dict) else None
+    default: dict[str, Any] | None = {} if start > 0 else None
+    arguments = value.get("arguments", value.get("parameters", default))
+    if not isinstance(arguments, dict):
+        return None
+    return {"name": value["name"], "arguments": arguments}, end

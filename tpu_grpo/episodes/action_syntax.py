@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 NAME = r"[A-Za-z_][\w.-]*+"
+"""The pattern of an action's name."""
 
 _ARGUMENT_KEYS = ("arguments", "args", "parameters", "params", "action_input", "input")
 _ENVELOPES = ("function", "function_call", "tool", "tool_use", "tool_call", "action")
@@ -27,6 +28,8 @@ _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 @dataclass(frozen=True)
 class Action:
+    """What a reply asks its environment to do. A parsed name is in lower case, and its arguments fit JSON."""
+
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
 
@@ -35,7 +38,10 @@ def closing(text: str, opening: int) -> int | None:
     """The index just past the bracket that closes the one at `opening`."""
     depth = 0
     for piece in _PIECE.finditer(text, opening):
-        depth += (piece[0] in "([{") - (piece[0] in ")]}")
+        if piece[0] in "([{":
+            depth += 1
+        elif piece[0] in ")]}":
+            depth -= 1
         if not depth:
             return piece.end()
         if depth > 100:
@@ -56,47 +62,65 @@ def read_json(source: str) -> Any:
 
 
 def read_object(source: str) -> Action | None:
+    """The action in a JSON object such as `{"type": "click", "x": 3}`, or None if it holds none."""
     return _from_object(read_json(source))
 
 
 def read_call(source: str) -> Action | None:
+    """The action in a call such as `CLICK(x=3)`, or None unless every argument is a plain value."""
     name, _, rest = source.partition("(")
     try:
         call = _tree(f"call({rest}")
         if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
             return None
-        pairs = [("args", [_value(node) for node in call.args])] * bool(call.args)
+        pairs: list[tuple[str, Any]] = []
+        if call.args:
+            pairs.append(("args", [_value(node) for node in call.args]))
         pairs += [((each.arg or "").removeprefix(_ESCAPED), _value(each.value)) for each in call.keywords]
         arguments = _plain(dict(pairs))
     except _UNREADABLE:
         return None
-    # A name given twice, or **, would lose a value.
-    return Action(name.strip().lower(), arguments) if len(arguments) == len(pairs) and "" not in arguments else None
+    if len(arguments) != len(pairs) or "" in arguments:  # a name given twice, or **, would lose a value
+        return None
+    return Action(name.strip().lower(), arguments)
 
 
 def _from_object(value: Any) -> Action | None:
     if not isinstance(value, dict):
         return None
     for wrapper in ("function", "action"):
-        if inner := _from_object(value.get(wrapper)):
+        inner = _from_object(value.get(wrapper))
+        if inner is not None:
             return inner
     if value.get("type") in _ENVELOPES and "name" in value:
         value = {key: item for key, item in value.items() if key not in ("type", "id")}
     if "name" in value and "arguments" in value:
         value = {key: item for key, item in value.items() if key != "id"} | {"arguments": value["arguments"] or {}}
-    keys = ("name",) * ("arguments" in value) + ("action", "type", "name")
+    keys = ("name", "action", "type") if "arguments" in value else ("action", "type", "name")
     key = next((key for key in keys if isinstance(value.get(key), str) and value[key].strip()), None)
     if key is None:
         return None
-    name, rest = value[key].strip(), {other: item for other, item in value.items() if other != key}
+    name = value[key].strip()
+    rest = {other: item for other, item in value.items() if other != key}
     if "(" in name:
         return read_call(name)
-    if nested := next((other for other in _ARGUMENT_KEYS if other in rest), None):
-        # OpenAI's tool calls encode their arguments twice.
-        given = read_json(rest[nested]) if nested == "arguments" and isinstance(rest[nested], str) else rest[nested]
-        if isinstance(given, dict) and all(rest.get(key, item) == item for key, item in given.items() if key != nested):
-            rest = {other: item for other, item in rest.items() if other != nested} | given
-    return Action(name.lower(), rest)
+    return Action(name.lower(), _unnested(rest))
+
+
+def _unnested(fields: dict[str, Any]) -> dict[str, Any]:
+    """Lifts the arguments out of a key such as `args`, unless they contradict the fields beside it."""
+    nested = next((key for key in _ARGUMENT_KEYS if key in fields), None)
+    if nested is None:
+        return fields
+    given = fields[nested]
+    if nested == "arguments" and isinstance(given, str):  # OpenAI's tool calls encode their arguments twice
+        given = read_json(given)
+    if not isinstance(given, dict):
+        return fields
+    beside = {key: item for key, item in fields.items() if key != nested}
+    if any(key in beside and beside[key] != item for key, item in given.items()):
+        return fields
+    return beside | given
 
 
 def _tree(source: str) -> ast.expr:

@@ -45,13 +45,16 @@ def parse_action(text: str) -> Action:
     for each in _scan(text):
         if isinstance(each, str):
             thinking = each == "<think>"
-            found = found if thinking else []
+            if not thinking:  # all before a closing tag was reasoning, even with no opening one
+                found = []
         elif not thinking:
             found.append(each)
     rank = min((each.rank for each in found), default=_DOUBTFUL)
     best = [each.action for each in found if each.rank == rank]
-    if best and (action := best[0 if rank <= _LABEL else -1]):
-        return action
+    if best:
+        action = best[0] if rank <= _LABEL else best[-1]
+        if action is not None:
+            return action
     raise ValueError('No action found. Write one as {"type": "name", "key": "value"} or as Action: NAME(key="value").')
 
 
@@ -59,11 +62,15 @@ def _scan(text: str) -> Iterator[_Found | str]:
     """Actions and think tags, in order. What is inside an action's brackets is neither."""
     position, label = 0, None
     for _ in range(_MAX_MARKS):
-        if label is not None and (bare := _LABELLED_NAME.match(text, position)):
-            action, position = _with_input(bare[1].lower().rstrip("."), text, bare.end())
-            yield _Found(label, action)
-            label = None
-        mark = (label is not None and _LABELLED_CALL.match(text, position)) or _MARK.search(text, position)
+        if label is not None:
+            bare = _LABELLED_NAME.match(text, position)
+            if bare:
+                action, position = _with_input(bare[1].lower().rstrip("."), text, bare.end())
+                yield _Found(label, action)
+                label = None
+        mark = None if label is None else _LABELLED_CALL.match(text, position)
+        if mark is None:
+            mark = _MARK.search(text, position)
         if not mark:
             break
         kind, position = str(mark.lastgroup), mark.end()
@@ -75,11 +82,14 @@ def _scan(text: str) -> Iterator[_Found | str]:
         else:
             start = mark.start(kind)
             end = closing(text, start if kind == "object" else position - 1)
-            action = (read_object if kind == "object" else read_call)(text[start:end]) if end else None
+            read = read_object if kind == "object" else read_call
+            action = read(text[start:end]) if end else None
             if label is not None:
                 yield _Found(label, action)
-            elif action and end and (rank := _UNLABELLED if kind == "object" else _call_rank(text, start, end)):
-                yield _Found(rank, action)
+            elif action and end:
+                rank = _UNLABELLED if kind == "object" else _call_rank(text, start, end)
+                if rank is not None:
+                    yield _Found(rank, action)
             # A bracket in prose hides nothing, but a broken action hides what is inside it.
             if action or label is not None or kind == "object" or mark[kind].isupper():
                 position = end or next(_NEXT_LABEL.finditer(text, position)).start()
@@ -90,7 +100,8 @@ def _scan(text: str) -> Iterator[_Found | str]:
 
 def _with_input(name: str, text: str, position: int) -> tuple[Action | None, int]:
     """ReAct writes a name's arguments on the next line, after `Action Input:`."""
-    if not (lead := _INPUT.match(text, position)):
+    lead = _INPUT.match(text, position)
+    if lead is None:
         return Action(name), position
     start = lead.end()
     if not text.startswith("{", start):
@@ -103,6 +114,10 @@ def _with_input(name: str, text: str, position: int) -> tuple[Action | None, int
 
 def _call_rank(text: str, start: int, end: int) -> int | None:
     """Among other words, f(3) is more often mathematics than an action. CLICK(3) and click(x=3) are actions."""
-    around = text[text.rfind("\n", 0, start) + 1 : start] + text[end:].partition("\n")[0]
-    alone, sure = not re.search(r"\w", around), _SURE_CALL.match(text, start, end)
-    return _UNLABELLED if alone and sure else _DOUBTFUL if alone or sure else None
+    line_start = text.rfind("\n", 0, start) + 1
+    around = text[line_start:start] + text[end:].partition("\n")[0]
+    alone = not re.search(r"\w", around)
+    sure = _SURE_CALL.match(text, start, end)
+    if alone and sure:
+        return _UNLABELLED
+    return _DOUBTFUL if alone or sure else None
