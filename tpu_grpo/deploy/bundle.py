@@ -25,6 +25,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*/(?!.*\.[A-Za-z]+$)[\w.-]+")
 
 @dataclass(frozen=True)
 class Bundle:
+    """The contents of a run's ConfigMap, with warnings about what the pod may still lack."""
+
     files: dict[str, bytes]  # by relative path
     config_name: str
     executables: frozenset[str]
@@ -35,13 +37,18 @@ class Bundle:
 def make_bundle(config: Config, include: Sequence[str], volume: str | None) -> Bundle:
     """Paths under `volume` are on the cluster already."""
     values, finder = config.model_dump(mode="json"), _Finder(volume)
-    named = [(node, slot, found) for key, node, slot in _strings(values) if (found := finder.add(key, node, slot))]
+    named = []
+    for key, node, slot in _strings(values):
+        found = finder.add(key, node, slot)
+        if found:
+            named.append((node, slot, found))
     for name in include:
         finder.include(name)
     finder.follow_imports()
 
     anchors = [file.parent for file in finder.files] + [path.parent for _, _, (path, _) in named]
-    anchors += [Path.cwd()] * finder.needs_cwd
+    if finder.needs_cwd:
+        anchors.append(Path.cwd())
     root = Path(os.path.commonpath(anchors)) if anchors else Path()
     for node, slot, (path, function) in named:
         # Relative, since the trainer looks beside the config first.
@@ -74,25 +81,28 @@ class _Finder:
     def add(self, key: str, node: Any, slot: Any) -> tuple[Path, str] | None:
         """The local path that a setting names, if it does, and the `:function` after it."""
         value = node[slot]
-        if _TEXT.fullmatch(key) or (self.volume and Path(os.path.normpath(value)).is_relative_to(self.volume)):
+        on_volume = self.volume and Path(os.path.normpath(value)).is_relative_to(self.volume)
+        if _TEXT.fullmatch(key) or on_volume:
             return None
+        in_file, in_module = _FILE_FUNCTION.fullmatch(value), _MODULE_FUNCTION.fullmatch(value)
         if key.startswith("model."):
             self._check_model(key, value)
         elif "args." in key:
             return self._add_argument(key, value)
         elif ".command." in key:
             return self._add_word(key, node, slot)
-        elif match := _FILE_FUNCTION.fullmatch(value):
-            return self._add_function(key, match[1], match[2])
-        elif match := _MODULE_FUNCTION.fullmatch(value):
-            if not self._add_module(match[1]):
-                self._absent[key] = f"the module {match[1]}"
+        elif in_file:
+            return self._add_function(key, in_file[1], in_file[2])
+        elif in_module:
+            if not self._add_module(in_module[1]):
+                self._absent[key] = f"the module {in_module[1]}"
         elif key.endswith(".path") or os.path.isabs(value):
             return self._add_data(key, value)
         return None
 
     def include(self, name: str) -> None:
-        if not os.path.exists(path := os.path.expanduser(name)):
+        path = os.path.expanduser(name)
+        if not os.path.exists(path):
             raise InputError(f"--include {name}: there is no such file or folder.")
         self._add_path(path)
         self.needs_cwd = True
@@ -102,15 +112,17 @@ class _Finder:
         folders = [*self._import_folders, Path.cwd()]
         imported = local_imports.imported_files(self._code(), folders)
         self.files.update(imported)
-        self.needs_cwd |= Path.cwd() in set(imported.values()).difference(self._import_folders)
+        if Path.cwd() in imported.values() and Path.cwd() not in self._import_folders:
+            self.needs_cwd = True
 
     def warnings(self) -> Iterator[str]:
         for key, value in self._absent.items():
             yield f"{key}: {value} does not travel with the config, so the image must have it."
         for key, value in self._arguments.items():
-            if os.path.isfile(value) and (
-                os.path.isabs(value) or not self.needs_cwd or _located(value) not in self.files
-            ):
+            if not os.path.isfile(value):
+                continue
+            found_in_pod = not os.path.isabs(value) and self.needs_cwd and _located(value) in self.files
+            if not found_in_pod:
                 yield f"{key} stays text. If it means the file {value}, give a relative path, and --include it."
         for file in self._code():
             for other in sorted(local_imports.mentioned_files(file) - self.files):
@@ -148,7 +160,8 @@ class _Finder:
             return True
         files = local_imports.module_files(name, Path.cwd())
         self.files.update(files)
-        self.needs_cwd |= bool(files)
+        if files:
+            self.needs_cwd = True
         return bool(files)
 
     def _add_argument(self, key: str, value: str) -> tuple[Path, str] | None:
@@ -157,20 +170,22 @@ class _Finder:
         if re.fullmatch(r"episode\.args\.[^.]+", key):
             if function and os.path.isfile(function[1]):
                 return self._add_path(function[1]), function[2]
-            if module := _MODULE_FUNCTION.fullmatch(value):
+            module = _MODULE_FUNCTION.fullmatch(value)
+            if module:
                 self._add_module(module[1])
         self._arguments[key] = function[1] if function else value
         return None
 
     def _add_word(self, key: str, words: list[str], index: int) -> tuple[Path, str] | None:
         word = words[index]
-        if index == 0 and (program := _installed_program(word)):
+        program = _installed_program(word) if index == 0 else None
+        if program:
             words[0] = program
         elif os.path.isfile(word):
             return self._add_path(word), ""
         elif index == 0 and os.path.basename(word) not in ("python", "python3", "sh", "bash"):
             self._absent[key] = f"the program {word}"
-        elif index and words[index - 1] == "-m" and re.fullmatch(r"[\w.]+", word):
+        elif index > 0 and words[index - 1] == "-m" and re.fullmatch(r"[\w.]+", word):
             self._add_module(f"{word}.__main__")
         elif re.fullmatch(r"\w[\w./-]*\.(py|sh|js)", word):
             self._not_here(key, word)
@@ -207,7 +222,9 @@ def _located(name: str) -> Path:
     """A link to code is followed, as its neighbours are beside the target. One to data keeps its telling suffix."""
     path = Path(name).absolute()
     target = path.resolve()
-    return target if target.is_dir() or target.suffix == path.suffix == ".py" else path.parent.resolve() / path.name
+    if target.is_dir() or target.suffix == path.suffix == ".py":
+        return target
+    return path.parent.resolve() / path.name
 
 
 def _installed_program(word: str) -> str | None:
@@ -224,7 +241,8 @@ def _files_under(folder: Path) -> list[Path]:
     for parent, folders, names in os.walk(folder, followlinks=True):
         # Hidden files are where tokens and environments live.
         folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
-        found += [path for name in names if not name.startswith(".") and (path := Path(parent, name)).is_file()]
+        visible = [Path(parent, name) for name in names if not name.startswith(".")]
+        found += [path for path in visible if path.is_file()]
     if not found:
         raise InputError(f"The folder {folder} has no files to send to the pod. Correct the path.")
     return found
@@ -232,7 +250,8 @@ def _files_under(folder: Path) -> list[Path]:
 
 def _check_size(files: set[Path], config_bytes: int) -> None:
     sizes = {file: file.stat().st_size for file in sorted(files)}
-    if (total := config_bytes + sum(sizes.values())) > MAX_BYTES:
+    total = config_bytes + sum(sizes.values())
+    if total > MAX_BYTES:
         largest = sorted(sizes, key=lambda file: -sizes[file])[:3]
         lines = [
             f"The config and its files take {total:,} bytes, and a ConfigMap holds {MAX_BYTES:,}. The largest:",

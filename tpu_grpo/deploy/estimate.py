@@ -8,6 +8,7 @@ from tpu_grpo.deploy.hardware import Slice
 from tpu_grpo.models.architecture import Architecture
 
 PHASES = ("sample", "update", "sync")
+"""The parts of a step, each of which has its own peak of memory."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Memory:
 
     @property
     def resident(self) -> int:
+        """What the trainer holds through every phase."""
         return self.weights + self.optimiser + self.reference
 
     @property
@@ -35,7 +37,10 @@ class Memory:
         """The KV cache as it is allocated."""
         if self.pool_limit is None:
             return self.kv_cache
-        return max(self.pool_limit - self.sampler_weights - self.resident * (not self.split), self.kv_cache)
+        room = self.pool_limit - self.sampler_weights
+        if not self.split:
+            room -= self.resident
+        return max(room, self.kv_cache)
 
     def peaks(self) -> dict[str, int]:
         """On shared chips the sampler frees its memory for the update. On split ones, the fuller side counts."""
@@ -48,31 +53,38 @@ class Memory:
 
     @property
     def pool_too_small(self) -> bool:
+        """Whether vLLM's share of HBM leaves no room for the KV of one whole sequence."""
         return self.pool_limit is not None and self.peaks()["sample"] > self.pool_limit
 
     @property
     def fits(self) -> bool:
+        """Whether every phase stays within the chip's HBM, and vLLM within its share."""
         return max(self.peaks().values()) <= self.hbm and not self.pool_too_small
 
 
 def estimate(config: Config, a: Architecture, target: Slice) -> Memory:
+    """What the run would hold on each chip of the slice, from the config and the model's shape alone."""
     chips, sampler_chips = config.device_split(target.chips)
-    size, lora = 2 if config.model.dtype == "bfloat16" else 4, config.model.lora
-    total = a.num_layers * _layer_weights(a) + a.vocab_size * a.embed_dim * (2 - a.tied)
+    size = 2 if config.model.dtype == "bfloat16" else 4
+    lora = config.model.lora
+    vocabulary_tables = 1 if a.tied else 2
+    total = a.num_layers * _layer_weights(a) + vocabulary_tables * a.vocab_size * a.embed_dim
     trained = lora.rank * a.num_layers * _adapter_width(a) if lora else total
-    weights = (4 * trained + (size * total if lora else 0)) // chips
+    frozen = total if lora else 0
+    weights = (4 * trained + size * frozen) // chips
     vllm, tp = config.rollout.engine == "vllm", config.sampler_tp
     copy = size * total // tp
     if not vllm and copy > SAMPLER_COPY_LIMIT:
         copy = size * total // sampler_chips
+    if not vllm and config.rollout.chips:  # on its own chips JaxRollout also holds the weights as the actor stores them
+        copy += weights * chips // sampler_chips
     return Memory(
         weights=weights,
         optimiser=8 * trained // chips,
         reference=size * total // chips if config.rl.kl_weight and not lora else 0,
         gradient=4 * trained // chips,
         activations=_activations(config, a, chips, size),
-        # On its own chips JaxRollout also holds the weights as the actor stores them.
-        sampler_weights=copy + (weights * chips // sampler_chips if config.rollout.chips and not vllm else 0),
+        sampler_weights=copy,
         kv_cache=_kv_tokens(config, sampler_chips // tp) * kv_bytes_a_token(config, a),
         sync_copy=size * total // chips if vllm else 0,
         hbm=target.chip.hbm_bytes,
@@ -82,7 +94,9 @@ def estimate(config: Config, a: Architecture, target: Slice) -> Memory:
 
 
 def kv_bytes_a_token(config: Config, a: Architecture) -> int:
-    dim = a.head_dim if a.head_dim == 64 and config.rollout.engine == "vllm" else math.ceil(a.head_dim / 128) * 128
+    """What one token's keys and values take on a chip of the sampler, with heads padded as they are there."""
+    unpadded = a.head_dim == 64 and config.rollout.engine == "vllm"
+    dim = a.head_dim if unpadded else math.ceil(a.head_dim / 128) * 128
     size = 2 if config.model.dtype == "bfloat16" else 4
     return 2 * a.num_layers * math.ceil(a.num_kv_heads / config.sampler_tp) * dim * size
 
@@ -112,12 +126,15 @@ def _activations(config: Config, a: Architecture, chips: int, size: int) -> int:
     """The temporaries of one micro-batch. docs/performance.md compares this with the compiler."""
     tp, full = config.mesh.tp, config.model.lora is None
     tokens = config.row_tokens(chips // tp)
-    stacked = a.num_layers * _layer_weights(a) * size // chips * (1 + full)  # the cast layers, and their gradient
+    stacked = a.num_layers * _layer_weights(a) * size // chips  # the cast layers
+    if full:
+        stacked *= 2  # and their gradient
     heads = (a.num_heads + a.num_kv_heads) * a.head_dim
     layer = tokens * (6 * a.embed_dim + (4 * heads + 4 * a.hidden_dim) // tp) * size
     saved = a.num_layers * (tokens * a.embed_dim * size if config.model.remat else layer)
     gathered = 2 * _layer_weights(a) * size // tp
-    head = a.vocab_size * a.embed_dim * (size + 8 * full) // chips
+    head_bytes_a_weight = size + 8 if full else size
+    head = a.vocab_size * a.embed_dim * head_bytes_a_weight // chips
     logits = 2 * math.gcd(tokens, 256) * a.vocab_size * 4 // tp
     mask = 9 * tokens**2  # splash attention keeps several forms of it
     return stacked + saved + 2 * layer + gathered + head + logits + mask

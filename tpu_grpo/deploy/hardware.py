@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from tpu_grpo.errors import InputError
 
 GIB = 1 << 30
+"""Bytes in a gibibyte."""
 
 
 @dataclass(frozen=True)
 class Chip:
+    """One generation of TPU, and the names that GKE has for it."""
+
     name: str
     hbm_bytes: int  # what a program can use; the runtime keeps the rest
     accelerator: str  # the node label cloud.google.com/gke-tpu-accelerator
@@ -20,24 +23,30 @@ CHIPS = (
     Chip("v5e", int(15.75 * GIB), "tpu-v5-lite-podslice", "ct5lp-hightpu"),
     Chip("v6e", int(31.25 * GIB), "tpu-v6e-slice", "ct6e-standard"),
 )
+"""The generations that can be planned for and launched on."""
 _SHAPES = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))
 
 
 @dataclass(frozen=True)
 class Slice:
+    """A grid of chips of one generation, which is rented as a whole."""
+
     chip: Chip
     shape: tuple[int, int]
 
     @property
     def chips(self) -> int:
+        """How many chips it has, over all its hosts."""
         return math.prod(self.shape)
 
     @property
     def name(self) -> str:
+        """As `--slice` takes it, such as `v5e-8`."""
         return f"{self.chip.name}-{self.chips}"
 
     @property
     def topology(self) -> str:
+        """The grid as GKE's node label spells it, such as `2x4`."""
         return "x".join(map(str, self.shape))
 
     @property
@@ -46,13 +55,18 @@ class Slice:
         return (1, 2) if self.chips == 8 else (max(self.chips // 4, 1),)
 
     def machine_type(self, hosts: int) -> str:
+        """The machine type of each node when the slice has this many hosts, such as `ct5lp-hightpu-4t`."""
         return f"{self.chip.machine}-{self.chips // hosts}t"
 
 
-SLICES = {found.name: found for chip in CHIPS for shape in _SHAPES if (found := Slice(chip, shape))}
+_ALL_SLICES = [Slice(chip, shape) for chip in CHIPS for shape in _SHAPES]
+SLICES = {each.name: each for each in _ALL_SLICES}
+"""Every slice by its name, each generation's from small to large."""
 
 
 def find_slice(name: str) -> Slice:
-    if found := SLICES.get(name.lower().replace("v5litepod", "v5e")):
-        return found
-    raise InputError(f"There is no slice {name!r}. Choose from: {', '.join(SLICES)}.")
+    """The slice of this name, in any case. Google Cloud's `v5litepod` is read as `v5e`."""
+    found = SLICES.get(name.lower().replace("v5litepod", "v5e"))
+    if found is None:
+        raise InputError(f"There is no slice {name!r}. Choose from: {', '.join(SLICES)}.")
+    return found

@@ -5,16 +5,22 @@ from tpu_grpo.deploy.pods import CONTAINER, Manifest, Target
 MAX_RESTARTS = 5
 """After failures. Pre-emptions do not count."""
 WHOLE_SLICE = {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"}
+"""The annotation that gives a Job's pods one node pool, and so one slice, to themselves."""
 DISRUPTED = {"onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+"""In a failure policy, matches a pod that the cluster took away, as by pre-emption."""
 _WRONG_INPUT, _TERMINATED = 2, 143
 
 
 def metadata(name: str, queue: str | None = None) -> Manifest:
-    labels = {"app.kubernetes.io/name": "tpu-grpo"} | ({"kueue.x-k8s.io/queue-name": queue} if queue else {})
+    """An object's name and labels. With a `queue`, Kueue decides when it starts."""
+    labels = {"app.kubernetes.io/name": "tpu-grpo"}
+    if queue:
+        labels["kueue.x-k8s.io/queue-name"] = queue
     return {"name": name, "labels": labels}
 
 
 def job(name: str, target: Target, pod: Manifest, restarts: int = MAX_RESTARTS) -> Manifest:
+    """A Job of one pod. It restarts after a failure or a pre-emption, but not after wrong input."""
     spec = {"backoffLimit": restarts, "podFailurePolicy": _pod_failure_policy("Ignore"), "template": {"spec": pod}}
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata(name, target.queue), "spec": spec}
 
@@ -32,6 +38,7 @@ def replicated_job(name: str, pod: Manifest, pods: int, **changes: object) -> Ma
 
 
 def job_set(name: str, target: Target, jobs: list[Manifest], **more: object) -> Manifest:
+    """A JobSet that restarts all its Jobs together, except after wrong input. `more` joins its spec."""
     by_policy = {"onJobFailureReasons": ["PodFailurePolicy"]}
     failure_policy = {
         "maxRestarts": MAX_RESTARTS,

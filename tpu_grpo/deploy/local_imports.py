@@ -14,7 +14,9 @@ def module_files(name: str, folder: Path) -> list[Path]:
     found = []
     for part in filter(None, name.split(".")):
         folder /= part
-        found += [file for file in (folder / "__init__.py", folder.with_name(f"{part}.py")) if file.is_file()][:1]
+        candidates = [file for file in (folder / "__init__.py", folder.with_name(f"{part}.py")) if file.is_file()]
+        if candidates:
+            found.append(candidates[0])  # a package hides a module of the same name
     return found
 
 
@@ -30,7 +32,12 @@ def imported_files(start: Iterable[Path], folders: Sequence[Path]) -> dict[Path,
     while waiting:
         file = waiting.pop()
         for name, level in _imports(file):
-            places = file.parents[level - 1 : level] if level else [] if is_provided(name) else folders
+            if level > 0:  # a relative import
+                places = file.parents[level - 1 : level]
+            elif is_provided(name):
+                continue
+            else:
+                places = folders
             for folder in places:
                 files = module_files(name, folder)
                 waiting += [each for each in files if each not in found]

@@ -14,6 +14,7 @@ from tpu_grpo.deploy.bundle import Bundle
 from tpu_grpo.deploy.pods import Manifest, Target, variables
 
 FILES = "/etc/tpu-grpo"
+"""Where the pod finds the bundle."""
 _HOSTS_JOB = "train"
 _COORDINATOR_PORT = 8476
 _NAME_LETTERS = 24
@@ -21,6 +22,7 @@ _NAME_LETTERS = 24
 
 
 def needs_pathways(config: Config, target: Target) -> bool:
+    """Whether one process must drive several hosts, as vLLM and a sampler on its own chips require."""
     return target.hosts > 1 and (config.rollout.engine == "vllm" or bool(config.rollout.chips))
 
 
@@ -30,12 +32,13 @@ def training_manifests(config: Config, target: Target, bundle: Bundle) -> list[M
     words = re.findall("[a-z0-9]+", posixpath.basename(config.run.dir.rstrip("/")).lower())
     if not words or words[0][0].isdigit():
         words.insert(0, "run")
-    return _manifests(f"{'-'.join(words)[:_NAME_LETTERS].rstrip('-')}-{digest[:8]}", config, target, bundle)
+    stem = "-".join(words)[:_NAME_LETTERS].rstrip("-")
+    return _manifests(f"{stem}-{digest[:8]}", config, target, bundle)
 
 
 def to_yaml(manifests: list[Manifest]) -> str:
     """ASCII, so that no terminal's or pipe's encoding can change a file."""
-    return yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, width=120)
+    return yaml.dump_all(manifests, Dumper=_ManifestDumper, sort_keys=False, width=120)
 
 
 def _manifests(name: str, config: Config, target: Target, bundle: Bundle) -> list[Manifest]:
@@ -67,7 +70,8 @@ def _manifests(name: str, config: Config, target: Target, bundle: Bundle) -> lis
 def _beside_run(run_dir: str, name: str) -> str:
     """A folder that neighbouring runs share. It never leaves the run's bucket or volume."""
     parts = run_dir.rstrip("/").split("/")
-    return "/".join([*parts[: max(len(parts) - 1, 3)], name])  # gs://BUCKET and /mnt/CLAIM both split into three
+    kept = max(len(parts) - 1, 3)  # gs://BUCKET and /mnt/CLAIM both split into three
+    return "/".join([*parts[:kept], name])
 
 
 def _config_map(name: str, bundle: Bundle) -> tuple[Manifest, list[Manifest]]:
@@ -78,21 +82,20 @@ def _config_map(name: str, bundle: Bundle) -> tuple[Manifest, list[Manifest]]:
         key = re.sub(r"[^\w.-]", "_", posixpath.basename(path), flags=re.ASCII)[-200:]
         while key.startswith("..") or any(item["key"] == key for item in items):
             key = f"{number}-{key}"
-        items.append({"key": key, "path": path} | ({"mode": 0o755} if path in bundle.executables else {}))
+        item: Manifest = {"key": key, "path": path}
+        if path in bundle.executables:
+            item["mode"] = 0o755
+        items.append(item)
         try:
             section, value = "data", data.decode()
         except UnicodeDecodeError:
             section, value = "binaryData", base64.b64encode(data).decode()
         content.setdefault(section, {})[key] = value
-    return {
-        "apiVersion": "v1",
-        "kind": "ConfigMap",
-        "metadata": jobs.metadata(name),
-        "immutable": True,
-    } | content, items
+    header = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": jobs.metadata(name), "immutable": True}
+    return header | content, items
 
 
-class _Dumper(yaml.SafeDumper):
+class _ManifestDumper(yaml.SafeDumper):
     def ignore_aliases(self, data: object) -> bool:
         return True
 
@@ -100,7 +103,12 @@ class _Dumper(yaml.SafeDumper):
 def _text(dumper: yaml.SafeDumper, text: str) -> yaml.ScalarNode:
     # kubectl reads y, n and 1e3 as booleans and numbers, where PyYAML sees text and would leave off the quotes.
     ambiguous = re.fullmatch(r"[yYnN]|[-+.]?\d[\w.+-]*", text)
-    return dumper.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else "'" if ambiguous else None)
+    style = None
+    if "\n" in text:
+        style = "|"
+    elif ambiguous:
+        style = "'"
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
-_Dumper.add_representer(str, _text)
+_ManifestDumper.add_representer(str, _text)

@@ -4,6 +4,7 @@ from tpu_grpo.deploy import jobs, pods
 from tpu_grpo.deploy.pods import Manifest, Target, literal, variables
 
 HEAD, WORKER = "pathways-head", "pathways-worker"
+"""The JobSet's two Jobs: the trainer with Pathways' servers beside it, and a pod on each TPU host."""
 JAX_VERSION = "0.11.0"
 """The servers must match the image's JAX."""
 _IMAGES = "us-docker.pkg.dev/cloud-tpu-v2-images/cloud-pathways"
@@ -16,9 +17,11 @@ CLIENT_VARIABLES = _PLAIN_GRPC + variables(
     ENABLE_PATHWAYS_PERSISTENCE=1,
     VLLM_ENABLE_V1_MULTIPROCESSING=0,
 )
+"""What makes the trainer's JAX use the Pathways proxy in its pod, in place of local chips."""
 
 
 def job_set(name: str, target: Target, trainer: Manifest, scratch: str) -> Manifest:
+    """The whole workload around the `trainer` pod. `scratch` is a bucket's folder for Pathways' own files."""
     head = jobs.first_host(name, HEAD)
     find_manager = f"--resource_manager_address={head}:{_MANAGER_PORT}"
 

@@ -31,6 +31,7 @@ def compiled(config: Config, architecture: Architecture, target: Slice) -> Memor
 
 
 def describe(config: Config, architecture: Architecture, target: Slice, memory: Memory) -> str:
+    """The plan as it is printed: each part's size, each phase's peak, the verdict, and remedies if needed."""
     vllm = config.rollout.engine == "vllm"
     parts = {
         "weights": memory.weights,
@@ -52,8 +53,13 @@ def describe(config: Config, architecture: Architecture, target: Slice, memory: 
     if memory.fits:
         return "\n".join([*lines, "It fits."])
     remedies = _remedies(config, architecture, target, memory)
-    advice = ["By arithmetic, each of these would:", *(f"  {remedy}" for remedy in remedies)]
-    return "\n".join([*lines, "It does not fit.", *(advice if remedies else ["No setting that we tried would."])])
+    lines.append("It does not fit.")
+    if remedies:
+        lines.append("By arithmetic, each of these would:")
+        lines += [f"  {remedy}" for remedy in remedies]
+    else:
+        lines.append("No setting that we tried would.")
+    return "\n".join(lines)
 
 
 def _remedies(config: Config, architecture: Architecture, target: Slice, memory: Memory) -> list[str]:
@@ -80,13 +86,21 @@ def _remedies(config: Config, architecture: Architecture, target: Slice, memory:
                 return False
             return dataclasses.replace(found, activations=int(found.activations * correction)).fits
 
-        changes = next(filter(fits, candidates), None)
-        return None if changes is None else " ".join([f"--slice {on.name}"] * (on != target) + [*fixed, *changes])
+        for changes in candidates:
+            if fits(changes):
+                flags = [] if on == target else [f"--slice {on.name}"]
+                return " ".join([*flags, *fixed, *changes])
+        return None
 
     larger = [other for other in SLICES.values() if other.chip == target.chip and other.chips > target.chips]
     free_mesh = ["mesh.fsdp=null"] if config.mesh.fsdp else []
-    remedies = [fitting(target)]
-    if not remedies[0] and not config.model.lora:
-        remedies.append(fitting(target, "model.lora.rank=16"))
-    remedies.append(next(filter(None, (fitting(other, *free_mesh) for other in larger)), None))
-    return list(filter(None, remedies))
+    here = fitting(target)
+    if not here and not config.model.lora:
+        here = fitting(target, "model.lora.rank=16")
+    remedies = [here] if here else []
+    for other in larger:
+        elsewhere = fitting(other, *free_mesh)
+        if elsewhere:
+            remedies.append(elsewhere)
+            break
+    return remedies

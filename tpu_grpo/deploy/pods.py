@@ -6,11 +6,14 @@ from typing import Any
 from tpu_grpo.deploy.hardware import Slice
 
 type Manifest = dict[str, Any]
+"""A Kubernetes object, or a part of one, as plain data."""
 
 CONTAINER = "trainer"
+"""The name of our container, by which failure policies pick out its exit status."""
 USER_ID = 1000
 """As in gke/Dockerfile."""
 DEFAULT_SECRET = "tpu-grpo"
+"""The Secret whose keys become the trainer's variables when no other is named. It need not exist."""
 _SECONDS_TO_SAVE = 300
 _SPOT = "cloud.google.com/gke-spot"
 
@@ -30,7 +33,8 @@ class Target:
 
     @property
     def volume(self) -> str | None:
-        return self.pvc and f"/mnt/{self.pvc}"
+        """Where the pod mounts the claim, or None without one."""
+        return f"/mnt/{self.pvc}" if self.pvc else None
 
 
 def literal(text: str) -> str:
@@ -39,12 +43,16 @@ def literal(text: str) -> str:
 
 
 def variables(**values: object) -> list[Manifest]:
+    """A container's `env` list, with values that Kubernetes will not expand."""
     return [{"name": name, "value": literal(str(value))} for name, value in values.items()]
 
 
 def pod(target: Target, container: Manifest) -> Manifest:
+    """The spec of a pod of one container. It never restarts in place: its Job decides that."""
     spec = {"restartPolicy": "Never", "containers": [container]}
-    return spec | ({"serviceAccountName": target.service_account} if target.service_account else {})
+    if target.service_account:
+        spec["serviceAccountName"] = target.service_account
+    return spec
 
 
 def trainer_pod(target: Target, command: list[str], env: list[Manifest]) -> Manifest:
@@ -71,6 +79,7 @@ def trainer_pod(target: Target, command: list[str], env: list[Manifest]) -> Mani
 
 
 def mount(spec: Manifest, name: str, path: str, source: Manifest) -> None:
+    """Adds a volume to the pod's spec in place, and mounts it at `path` in the first container."""
     spec.setdefault("volumes", []).append({"name": name} | source)
     spec["containers"][0].setdefault("volumeMounts", []).append({"name": name, "mountPath": path})
 
