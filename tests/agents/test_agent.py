@@ -49,7 +49,8 @@ def alive(pids):
     found = []
     for pid in pids:
         with contextlib.suppress(psutil.NoSuchProcess):
-            found += [pid] * (psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE)
+            if psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE:
+                found.append(pid)
     return found
 
 

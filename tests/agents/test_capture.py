@@ -97,7 +97,7 @@ def test_a_real_reply_gives_the_numbers_that_its_text_holds(name):
     logprobs = ",".join(re.findall(r'"(?:logprob":|token_logprobs":\[)([-\d.e,]*\d)', text))
     prompt = re.search(r'"prompt_token_ids":(\[.*?\])', text)
     captures = capture(name)
-    assert len(captures) == 1 + ("n2" in name)
+    assert len(captures) == (2 if "n2" in name else 1)
     assert [token for each in captures for token in each.token_ids] == json.loads(f"[{ids}]")
     assert [value for each in captures for value in each.logprobs] == json.loads(f"[{logprobs}]")
     assert all(each.prompt_token_ids == (prompt and json.loads(prompt[1])) for each in captures)

@@ -76,7 +76,8 @@ def test_a_file_of_format_1_still_reads(tmp_path, encoding, newline):
     ],
 )
 def test_a_damaged_line_is_named(tmp_path, old, new, message):
-    record(path := tmp_path / "calls.jsonl", ([1], [2]), ([1], [3]))
+    path = tmp_path / "calls.jsonl"
+    record(path, ([1], [2]), ([1], [3]))
     first, second = path.read_text().splitlines()
     path.write_text(f"{first}\n{second.replace(old, new)}\n")
     with pytest.raises(InputError, match=f"line 2: .*{message}"):
@@ -90,14 +91,16 @@ def test_a_missing_file_is_named(tmp_path):
 
 @pytest.mark.parametrize(("cut", "kept"), [(1, [[1, -2], [1, -3]]), (30, [[1, -2]])])
 def test_appending_after_a_crash_repairs_the_last_line(tmp_path, cut, kept):
-    record(path := tmp_path / "calls.jsonl", ([1], [2]), ([1], [3]))
+    path = tmp_path / "calls.jsonl"
+    record(path, ([1], [2]), ([1], [3]))
     path.write_bytes(path.read_bytes()[:-cut])
     record(path, ([1], [4]))
     assert shape(read_recording(path)["e"]) == [*kept, [1, -4]]
 
 
 def test_a_full_disk_leaves_no_half_line(tmp_path):
-    record(path := tmp_path / "calls.jsonl", ([1], [2]))
+    path = tmp_path / "calls.jsonl"
+    record(path, ([1], [2]))
     before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 20, limits[1]))
     try:

@@ -14,7 +14,8 @@ REWARD = "def score(completions):\n    return [len(text) for text in completions
 
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
-    (folder := tmp_path / "project").mkdir()
+    folder = tmp_path / "project"
+    folder.mkdir()
     monkeypatch.chdir(folder)
     write(folder, {"rows.jsonl": ROWS, "reward.py": REWARD})
     return folder

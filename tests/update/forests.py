@@ -25,10 +25,12 @@ def random_groups(seed, groups=4, size=4):
     for index in range(groups):
         prompt, stem, episodes = system + ids(1, 20), ids(0, 12), []
         for _ in range(size):
-            branches = tuple(trajectory(prompt, stem) for _ in range(1 + (random.random() < 0.3)))
+            branches = tuple(trajectory(prompt, stem) for _ in range(2 if random.random() < 0.3 else 1))
             if episodes and random.random() < 0.2:
                 branches = episodes[-1].trajectories
-            reward = 0.7 if index == 1 else None if random.random() < 0.1 else float(random.normal())
+            reward = 0.7  # one group has equal rewards
+            if index != 1:
+                reward = None if random.random() < 0.1 else float(random.normal())
             episodes.append(Episode(branches, reward=reward))
         result.append(Group(Task(str(index), []), tuple(episodes)))
     return result

@@ -31,7 +31,7 @@ def make(folder, rl, mesh=None, row_tokens=96, tx=None, remat=False):
     updater = Updater(
         model,
         nnx.Optimizer(model, tx or optax.adam(1e-2), wrt=nnx.Param),
-        reference and flatten(reference),
+        None if reference is None else flatten(reference),
         Scorer(Decoder(model.architecture, mesh), TEMPERATURE, 32),
         rl,
         row_tokens=row_tokens,
