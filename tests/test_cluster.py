@@ -87,5 +87,9 @@ def test_under_the_stock_learner_the_sampler_and_the_old_policy_follow_the_actor
     assert np.abs(now - at_first).max() > 0.05
     old = cluster.get_old_per_token_logps(output.left_padded_prompt_tokens, completions)
     np.testing.assert_allclose(old, now, atol=1e-4)
+    # Only after training do the reference and the actor differ, so that one cannot stand in for the other.
+    ref = cluster.get_ref_per_token_logps(output.left_padded_prompt_tokens, completions, pad_id, tiny.EOS)
+    sampled = length_mask([len(tokens) for tokens in output.tokens], 24)
+    np.testing.assert_allclose(np.where(sampled, ref, 0), at_first, atol=1e-4)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(nnx.state(actor)))
     assert pad_id != tiny.EOS or engine == "vanilla"

@@ -195,8 +195,12 @@ def test_a_wrong_key_another_episodes_and_a_finished_one_are_refused(episodes):
         ask(client, "a")
 
     episodes(agent, count=2)
+    late = openai.OpenAI(base_url=clients[0].base_url, api_key=clients[0].api_key)
     with pytest.raises(openai.AuthenticationError, match="finished"):
-        ask(openai.OpenAI(base_url=clients[0].base_url, api_key=clients[0].api_key), "a")
+        ask(late, "a")
+    # The episode's stopped worker would refuse that call too. Only the revoked key refuses this one.
+    with pytest.raises(openai.AuthenticationError, match="finished"):
+        late.models.list()
 
 
 def test_an_episodes_parallel_calls_are_all_answered(episodes):

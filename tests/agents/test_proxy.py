@@ -115,12 +115,13 @@ def test_tool_calls_choices_and_completions_are_recorded(client, out):
 
 def test_a_stream_flows_and_is_recorded_before_the_client_sees_it_finish(client, upstream, out):
     upstream.resume.clear()
-    text = ""
+    text, recorded_at_finish = "", []
     for chunk in ask(client, STREAM, user="pause", timeout=20):
         upstream.resume.set()
         text += chunk.choices[0].delta.content or ""
         if chunk.choices[0].finish_reason:
-            assert sampled(out) == [PARIS]
+            recorded_at_finish.append(sampled(out))
+    assert recorded_at_finish == [[PARIS]]
     assert text == "The capital of France is Paris."
 
 
@@ -143,7 +144,8 @@ def test_a_reply_without_ids_arrives_is_reported_and_leaves_no_record(client, ou
     result = ask(client, reply)
     parts = [chunk.choices[0].delta for chunk in result] if reply.endswith(".sse") else [result.choices[0].message]
     assert "".join(part.content or "" for part in parts) == "The capital of France is Paris."
-    assert "NOT recorded" in (errors := capsys.readouterr().err) and cause in errors
+    errors = capsys.readouterr().err
+    assert "NOT recorded" in errors and cause in errors
     assert out.read_bytes() == b""
 
 
@@ -180,7 +182,8 @@ def test_an_upstream_that_is_down_is_a_502(out):
 def test_a_reshaped_distribution_is_passed_on_and_marked(client, upstream, out, capsys, caplog):
     ask(client, WHOLE, top_p=0.9, temperature=0.5)
     assert upstream.body["top_p"] == 0.9
-    assert "top_p" in (warnings := capsys.readouterr().err) and "processed_logprobs" in warnings
+    warnings = capsys.readouterr().err
+    assert "top_p" in warnings and "processed_logprobs" in warnings
     assert {"temperature": 0.5, "reshaped_by": ["top_p"]}.items() <= support.records(out)[0].items()
     assert sampled(out) == [PARIS] and "top_p" in caplog.text
 

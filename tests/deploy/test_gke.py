@@ -49,7 +49,11 @@ def test_the_server_takes_every_slice_and_example(cluster):
 
 @pytest.mark.parametrize(
     ("right", "wrong"),
-    [("restartPolicy: Never", "restartPolicy: OnFailure"), ("mountPath", "mountpath"), ("Name: trainer", "Name: x")],
+    [
+        ("restartPolicy: Never", "restartPolicy: OnFailure"),
+        ("mountPath", "mountpath"),
+        ("Name: trainer", "Name: no-such-container"),
+    ],
 )
 def test_the_server_notices_a_planted_fault(cluster, right, wrong):
     text = launch("quickstart", BUCKET, "--hosts", 2).text.replace(right, wrong)
@@ -91,7 +95,7 @@ def end_first_pod(cluster, job, status, disrupted):
     state = {"terminated": {"exitCode": status, "finishedAt": "2020-01-01T00:00:00Z"}}
     report = {
         "phase": "Failed",
-        "conditions": [{"type": "DisruptionTarget", "status": "True"}] * disrupted,
+        "conditions": [{"type": "DisruptionTarget", "status": "True"}] if disrupted else [],
         "containerStatuses": [{"name": container["name"], "image": container["image"], "state": state}],
     }
     cluster.kubectl(

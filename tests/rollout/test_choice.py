@@ -17,6 +17,7 @@ def draws(logits, temperature, count=1500, **truncation):
 
 def test_sampler_and_trainer_apply_the_temperature_alike():
     tokens, logprobs = draws([2, 0], 0.5)
+    assert set(tokens) == {0, 1}
     assert logprobs[tokens == 0] == pytest.approx(-0.01815, abs=1e-5)
     scorer = Scorer(Decoder(None, support.mesh()), 0.5, 1)
     logits = jax.jit(scorer._logits)(jnp.ones((1, 1, 1)), jnp.array([[2.0], [0.0]]))

@@ -138,6 +138,7 @@ def test_a_group_shares_its_prefix_until_a_sync(cluster, monkeypatch):
     for _ in range(2):
         cluster.rollout.sample([Request([5] * 200, 2)] * 4, Sampling())
         cluster.sync_weights()
+    assert len(cached) == 2
     for first, *others in cached:
         assert first == 0
         assert min(others) >= 128
