@@ -70,6 +70,10 @@ def torch_logprobs(name, prompts, completions, temperature=1.0):
     return result
 
 
+def packed(updater, groups):
+    return updater.pack(groups, updater.advantages(groups))
+
+
 @contextlib.contextmanager
 def compilations():
     """Collects the name of everything that JAX lowers meanwhile, whether or not a disk cache then has it."""

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tpu_grpo.rewards import builtin
 from tpu_grpo.rewards.builtin import exact_match, math_answer, regex_format
 from tpu_grpo.rewards.math_process import MathProcess
 
@@ -132,6 +133,7 @@ def test_degenerate_text_is_cheap(unit):
 
 
 def test_formulas_work_off_the_main_thread(capfd):
+    builtin._MATH_VERIFY.close()  # the next child writes to this test's streams
     with ThreadPoolExecutor(4) as pool:
         scores = pool.map(grade, [rf"\boxed{{\sqrt{{{n}}}}}" for n in (4, 9, 4, 5)], ["2"] * 4)
     assert list(scores) == [1.0, 0.0, 1.0, 0.0]

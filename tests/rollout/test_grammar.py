@@ -145,7 +145,7 @@ def test_the_gradient_renormalises_policy_and_reference_in_every_turn(checkpoint
         max_completion_tokens=16,
         grammar=grammar(),
     )
-    batch = updater.prepare([Group(Task("0", []), tuple(episodes))])
+    batch = support.packed(updater, [Group(Task("0", []), tuple(episodes))])
     gradient, metrics = updater.gradient(batch, first=True)
     assert batch.metrics["logprob_gap/max"] < 1e-4
     assert 0 < metrics["entropy"] < np.log(7)

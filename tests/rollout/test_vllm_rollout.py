@@ -223,7 +223,7 @@ def test_the_stock_learner_learns_to_stop_so_eos_gets_gradient(checkpoint, cls):
 
 
 def test_an_untested_vllm_is_refused_on_cpu(monkeypatch):
-    monkeypatch.setattr(vllm_cpu, "TESTED_VERSION", "0.30.0")
+    monkeypatch.setattr(vllm_cpu, "VLLM_VERSION", "0.30.0")
     with pytest.raises(InputError, match=r"tested with vllm-tpu 0\.30\.0 only, not 0\.31\.0"):
         vllm_cpu.patch_if_on_cpu()
 

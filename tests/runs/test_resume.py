@@ -92,6 +92,7 @@ def test_eval_warns_of_a_holdout_that_the_run_trained_on(copy, capsys):
     assert cli.main(["eval", str(copy), "eval.holdout=4", "eval.samples=8"]) == 0
     assert "4 of 4 evaluation prompts also occur in training" in capsys.readouterr().err
     assert cli.main(["eval", str(copy), "eval.holdout=4", "model.lora.rank=2"]) == 2
+    assert "trained with model.lora (None)" in capsys.readouterr().err
 
 
 def test_another_mesh_continues_the_run(whole, copy):

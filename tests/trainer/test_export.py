@@ -37,7 +37,9 @@ def test_lora_trains_adapters_alone_and_the_sampler_follows(lora_run):
     metrics = support.records(lora_run / "metrics.jsonl")
     assert metrics[0]["kl"] < 1e-9 < 0.01 < metrics[-1]["kl"]
     assert max(line["logprob_gap/max"] for line in metrics) < 1e-3
-    assert all("_lora_" in key for key in support.saved_arrays(lora_run, 3) if key.startswith("params/"))
+    saved = [key for key in support.saved_arrays(lora_run, 3) if key.startswith("params/")]
+    assert saved
+    assert all("_lora_" in key for key in saved)
 
 
 def test_the_frozen_base_is_the_reference(lora_run):
@@ -63,6 +65,7 @@ def test_an_export_records_its_system_prompt_and_replaces_nothing(lora_run, tmp_
     assert load_file(out / "model.safetensors").keys() == load_file(checkpoint("qwen3") / "model.safetensors").keys()
     assert json.loads((out / "tpu_grpo.json").read_text())["system_prompt"] == "S"
     assert cli.main(["export", str(lora_run), str(out)]) == 2
+    assert "is not an empty folder" in capsys.readouterr().err
     assert cli.main(["export", str(lora_run), str(tmp_path / "other"), "--step", "1"]) == 2
     assert "Saved steps: 3" in capsys.readouterr().err
     load_inputs(load_config(None, [f"model.name={out}", "data.system_prompt=S"]))

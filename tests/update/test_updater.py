@@ -24,6 +24,10 @@ from tpu_grpo.update.updater import Updater
 TEMPERATURE, ROWS, EPISODES = 0.8, 32, 16
 
 
+def update(updater, groups):
+    return updater.update(support.packed(updater, groups))
+
+
 def make(folder, rl, mesh=None, row_tokens=96, tx=None, remat=False):
     mesh = mesh or support.mesh()
     model, _ = load_model(folder, mesh=mesh, remat=remat)
@@ -127,7 +131,7 @@ def test_packed_loss_and_gradient_equal_padded_ones(checkpoint, variant, setting
     clipped, micro_batches = [], []
     for seed in range(5):
         groups = sampled_by(model, random_groups(seed), noise=0.1)
-        arrays, batch = padded(groups), updater.prepare(groups)
+        arrays, batch = padded(groups), support.packed(updater, groups)
         micro_batches.append(len(batch.rows))
         assert rl.kl_weight or batch.metrics["samples/skipped"] >= 4
         old, ref = (support.dense_logprobs(m, arrays[0], TEMPERATURE) for m in (model, reference or model))
@@ -150,15 +154,15 @@ def on_one_device(checkpoint):
     rl = RL(loss="gspo", kl_weight=0.1, num_iterations=2)
     model, _, updater = make(checkpoint("qwen2"), rl, row_tokens=512, tx=optax.sgd(0.1))
     before, groups = vector(nnx.state(model)), sampled_by(model, random_groups(0))
-    assert len(updater.prepare(groups).rows) == 1
-    return rl, groups, updater.update(groups), before - vector(nnx.state(model)), before
+    assert len(support.packed(updater, groups).rows) == 1
+    return rl, groups, update(updater, groups), before - vector(nnx.state(model)), before
 
 
 @pytest.mark.parametrize("shape", [(8, 1), (4, 2)])
 def test_eight_devices_with_small_rows_equal_one_with_a_single_row(checkpoint, on_one_device, shape):
     rl, groups, expected, change, before = on_one_device
     model, _, updater = make(checkpoint("qwen2"), rl, support.mesh(*shape), tx=optax.sgd(0.1))
-    metrics = updater.update(groups)
+    metrics = update(updater, groups)
     for key in ("loss", "kl", "entropy", "grad_norm", "logprob_gap/tokens"):
         assert metrics[key] == pytest.approx(expected[key], rel=1e-4, abs=1e-6)
     assert np.linalg.norm(before - vector(nnx.state(model)) - change) < 1e-4 * np.linalg.norm(change)
@@ -169,7 +173,7 @@ def test_eight_devices_with_small_rows_equal_one_with_a_single_row(checkpoint, o
 def moving(checkpoint):
     """An updater whose optimiser has momentum."""
     model, _, updater = make(checkpoint("qwen3"), RL(mask_truncated=True, advantage_scale="none"))
-    assert updater.update(sampled_by(model, random_groups(0)))["updated"] == 1
+    assert update(updater, sampled_by(model, random_groups(0)))["updated"] == 1
     return model, updater
 
 
@@ -186,7 +190,7 @@ def truncate(episode):
 def test_with_nothing_to_learn_one_group_is_scored_and_nothing_moves(moving, change):
     model, updater = moving
     groups, before = changed(sampled_by(model, random_groups(1)), change), vector(updater.state)
-    metrics = updater.update(groups)
+    metrics = update(updater, groups)
     assert (metrics["updated"], metrics["loss"], metrics["samples/skipped"]) == (0, 0, 12)
     assert metrics["logprob_gap/tokens"] == sum(episode.num_sampled for episode in groups[0].episodes)
     assert np.isfinite(list(metrics.values())).all()
@@ -197,7 +201,7 @@ def test_a_gap_stops_the_run_before_the_update(moving):
     model, updater = moving
     before = vector(updater.state)
     with pytest.raises(RunError, match=r"disagree by 0\.0\d+ nats.*limit is 0\.002.*Likely causes"):
-        updater.update(sampled_by(model, random_groups(1), noise=0.02))
+        update(updater, sampled_by(model, random_groups(1), noise=0.02))
     np.testing.assert_array_equal(vector(updater.state), before)
 
 
@@ -205,7 +209,7 @@ def test_a_gradient_that_is_not_finite_is_never_applied(moving):
     model, updater = moving
     before = vector(updater.state)
     overflow = lambda episode: dataclasses.replace(episode, reward=(episode.reward or 0) * 1e30)  # noqa: E731
-    metrics = updater.update(changed(sampled_by(model, random_groups(1)), overflow))
+    metrics = update(updater, changed(sampled_by(model, random_groups(1)), overflow))
     assert metrics["updated"] == 0
     assert not np.isfinite(metrics["grad_norm"])
     np.testing.assert_array_equal(vector(updater.state), before)

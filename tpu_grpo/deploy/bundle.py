@@ -38,10 +38,10 @@ def make_bundle(config: Config, include: Sequence[str], volume: str | None) -> B
     """Paths under `volume` are on the cluster already."""
     values, finder = config.model_dump(mode="json"), _Finder(volume)
     named = []
-    for key, node, slot in _strings(values):
-        found = finder.add(key, node, slot)
+    for key, node, place in _strings(values):
+        found = finder.add(key, node, place)
         if found:
-            named.append((node, slot, found))
+            named.append((node, place, found))
     for name in include:
         finder.include(name)
     finder.follow_imports()
@@ -50,9 +50,9 @@ def make_bundle(config: Config, include: Sequence[str], volume: str | None) -> B
     if finder.needs_cwd:
         anchors.append(Path.cwd())
     root = Path(os.path.commonpath(anchors)) if anchors else Path()
-    for node, slot, (path, function) in named:
+    for node, place, (path, function) in named:
         # Relative, since the trainer looks beside the config first.
-        node[slot] = path.relative_to(root).as_posix() + function
+        node[place] = path.relative_to(root).as_posix() + function
     files = {file.relative_to(root).as_posix(): file for file in sorted(finder.files)}
     config_name = "config.yaml"
     while any(name.partition("/")[0] == config_name for name in files):
@@ -78,9 +78,9 @@ class _Finder:
     _absent: dict[str, str] = field(default_factory=dict)
     _arguments: dict[str, str] = field(default_factory=dict)
 
-    def add(self, key: str, node: Any, slot: Any) -> tuple[Path, str] | None:
+    def add(self, key: str, node: Any, place: Any) -> tuple[Path, str] | None:
         """The local path that a setting names, if it does, and the `:function` after it."""
-        value = node[slot]
+        value = node[place]
         on_volume = self.volume and Path(os.path.normpath(value)).is_relative_to(self.volume)
         if _TEXT.fullmatch(key) or on_volume:
             return None
@@ -90,7 +90,7 @@ class _Finder:
         elif "args." in key:
             return self._add_argument(key, value)
         elif ".command." in key:
-            return self._add_word(key, node, slot)
+            return self._add_word(key, node, place)
         elif in_file:
             return self._add_function(key, in_file[1], in_file[2])
         elif in_module:
@@ -211,11 +211,11 @@ class _Finder:
 
 def _strings(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
     """The dotted key of each string, with its container and its place there."""
-    for slot, value in node.items() if isinstance(node, dict) else enumerate(node):
+    for place, value in node.items() if isinstance(node, dict) else enumerate(node):
         if isinstance(value, str):
-            yield f"{prefix}{slot}", node, slot
+            yield f"{prefix}{place}", node, place
         elif isinstance(value, dict | list):
-            yield from _strings(value, f"{prefix}{slot}.")
+            yield from _strings(value, f"{prefix}{place}.")
 
 
 def _located(name: str) -> Path:

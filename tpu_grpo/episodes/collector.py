@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from tpu_grpo.config.schema import Episodes, Rollout
-from tpu_grpo.episodes.driver import Seat, play_all
+from tpu_grpo.episodes.driver import LiveEpisode, play_all
 from tpu_grpo.episodes.session import Player
 from tpu_grpo.episodes.transcript import Limits
 from tpu_grpo.errors import RunError
@@ -110,18 +110,18 @@ class Collector:
             )
 
         repeated = [task for task in tasks for _ in range(size)]
-        seats = play_all(player, repeated, self._prompts, self._limits, self._settings.timeout, sample_turn)
-        return [self._episode(seat) for seat in seats]
+        finished = play_all(player, repeated, self._prompts, self._limits, self._settings.timeout, sample_turn)
+        return [self._episode(live) for live in finished]
 
-    def _episode(self, seat: Seat) -> Episode:
-        transcript, messages, outcome = seat.session.transcript, tuple(seat.session.messages), seat.outcome
+    def _episode(self, live: LiveEpisode) -> Episode:
+        transcript, messages, outcome = live.session.transcript, tuple(live.session.messages), live.outcome
         played = Episode(
             transcript.trajectories(self._engine.policy_version),
             messages[-1]["content"] if messages else "",
             messages=messages,
         )
-        if seat.error:
-            return dataclasses.replace(played, error=seat.error)
+        if live.error:
+            return dataclasses.replace(played, error=live.error)
         if not transcript.turns and transcript.exhausted:
             return dataclasses.replace(played, error="its first prompt is longer than the token limits allow")
         if outcome is None or not transcript.turns:

@@ -15,7 +15,7 @@ from tpu_grpo.tasks.prompts import PromptBuilder
 _CLEANUP_SECONDS = 5.0
 
 
-class Seat:
+class LiveEpisode:
     """One episode, as its thread and the driver both see it. `changed` guards every field."""
 
     def __init__(self, task: Task, prompts: PromptBuilder, limits: Limits, changed: threading.Condition) -> None:
@@ -68,45 +68,45 @@ type SampleTurn = Callable[[dict[int, tuple[list[int], int]], int], list[Sample]
 
 def play_all(
     player: Player, tasks: Sequence[Task], prompts: PromptBuilder, limits: Limits, timeout: float, sample: SampleTurn
-) -> list[Seat]:
+) -> list[LiveEpisode]:
     """Plays one episode of each task to its end. `timeout` is for each stretch between two model calls.
 
     A round is sampled when every live episode is waiting, so that its batch never depends on timing.
     """
     changed = threading.Condition()
-    seats = [Seat(task, prompts, limits, changed) for task in tasks]
+    episodes = [LiveEpisode(task, prompts, limits, changed) for task in tasks]
     closers: list[threading.Thread] = []
 
-    def abandon(stuck: Sequence[Seat], reason: str) -> None:
-        for seat in stuck:
-            seat.error = reason
-            closers.append(threading.Thread(target=seat.session.end, daemon=True))
+    def abandon(stuck: Sequence[LiveEpisode], reason: str) -> None:
+        for episode in stuck:
+            episode.error = reason
+            closers.append(threading.Thread(target=episode.session.end, daemon=True))
             closers[-1].start()
         changed.notify_all()
 
-    def busy() -> list[Seat]:
-        return [seat for seat in seats if not seat.over and seat.call is None]
+    def busy() -> list[LiveEpisode]:
+        return [episode for episode in episodes if not episode.over and episode.call is None]
 
     try:
-        for seat in seats:
-            threading.Thread(target=seat.play, args=(player,), daemon=True).start()
+        for episode in episodes:
+            threading.Thread(target=episode.play, args=(player,), daemon=True).start()
         turn = 0
         while True:
             with changed:
                 changed.wait_for(lambda: not busy(), min(timeout, threading.TIMEOUT_MAX))
                 abandon(busy(), f"it took longer than episode.timeout ({timeout:g} s)")
-                calls = {i: seat.call for i, seat in enumerate(seats) if seat.call and not seat.over}
+                calls = {i: episode.call for i, episode in enumerate(episodes) if episode.call and not episode.over}
             if not calls:
-                return seats
+                return episodes
             samples = sample(calls, turn)
             with changed:
                 for i, found in zip(calls, samples, strict=True):
-                    seats[i].deliver(found)
+                    episodes[i].deliver(found)
                 changed.notify_all()
             turn += 1
     finally:
         with changed:
-            abandon([seat for seat in seats if not seat.over], "the run stopped")
+            abandon([episode for episode in episodes if not episode.over], "the run stopped")
         deadline = time.monotonic() + _CLEANUP_SECONDS
         for closer in closers:
             closer.join(max(deadline - time.monotonic(), 0))

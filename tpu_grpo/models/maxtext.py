@@ -15,6 +15,7 @@ from tpu_grpo.models.decoder import Params, flatten
 from tpu_grpo.models.sharding import FSDP, TP, platform
 
 EMBEDDING, HEAD = "base.token_embedder.embedding", "base.decoder.logits_dense.kernel"
+"""MaxText's names for those two weights."""
 
 _LAYERS = "base.decoder.layers."
 _TUNIX_NAMES = {

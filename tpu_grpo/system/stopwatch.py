@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 
 class Stopwatch:
-    """Times one step. `with watch(phase):` adds the block's time to that phase."""
+    """Times one step, and its phases: `with watch(phase): ...`."""
 
     def __init__(self) -> None:
         self._start = time.perf_counter()
@@ -15,6 +15,7 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
+        """Adds the block's time to this phase."""
         start = time.perf_counter()
         yield
         self._seconds[phase] += time.perf_counter() - start

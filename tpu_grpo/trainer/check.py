@@ -56,8 +56,8 @@ def _show_opening(player: Player, task: Task, prompts: PromptBuilder, limits: Li
         raise StopIteration
 
     with contextlib.suppress(StopIteration):
-        (seat,) = play_all(player, [task], prompts, limits, timeout, stop_at_first_call)
-        raise InputError(f"The environment failed on task {task.id!r}: {seat.error}")
+        (episode,) = play_all(player, [task], prompts, limits, timeout, stop_at_first_call)
+        raise InputError(f"The environment failed on task {task.id!r}: {episode.error}")
     text = terminal.quoted(prompts.decode(openings[0]))
     terminal.say(f"With the environment's first observation, that is {len(openings[0])} tokens:\n{text}")
 
