@@ -1,10 +1,13 @@
 import contextlib
+import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from tpu_grpo.rewards import builtin
+from tpu_grpo.rewards import equality
 from tpu_grpo.rewards.builtin import exact_match, math_answer, regex_format
 from tpu_grpo.rewards.math_process import MathProcess
 
@@ -125,7 +128,26 @@ def test_a_row_without_an_answer_is_unscored():
     assert math_answer([""] * 3, ["1"] * 3, [None, " ", float("nan")]) == [None] * 3
 
 
-@pytest.mark.parametrize("unit", ["9", "1,", "1 ", "$", "\\(", "\\boxed{", "#### a\n", "1e999", "\ud83d", " "])
+@pytest.mark.parametrize(
+    "unit",
+    [
+        "9",
+        "1,",
+        "1 ",
+        "$",
+        "\\(",
+        "\\boxed{",
+        "#### a\n",
+        "1e999",
+        "<answer>",
+        "Answer:",
+        "\\boxed{1}",
+        "a",
+        "ab ",
+        "\ud83d",
+        " ",
+    ],
+)
 def test_degenerate_text_is_cheap(unit):
     start = time.process_time()
     assert grade(unit * 10_000, "18") == grade("\\boxed{" + unit * 10_000 + "}", "18") == 0.0
@@ -133,7 +155,7 @@ def test_degenerate_text_is_cheap(unit):
 
 
 def test_formulas_work_off_the_main_thread(capfd):
-    builtin._MATH_VERIFY.close()  # the next child writes to this test's streams
+    equality._MATH_VERIFY.close()  # the next child writes to this test's streams
     with ThreadPoolExecutor(4) as pool:
         scores = pool.map(grade, [rf"\boxed{{\sqrt{{{n}}}}}" for n in (4, 9, 4, 5)], ["2"] * 4)
     assert list(scores) == [1.0, 0.0, 1.0, 0.0]
@@ -147,6 +169,13 @@ def test_an_endless_comparison_is_wrong_and_the_next_one_works(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_the_examples_in_the_docs():
+    page = (Path(__file__).parents[2] / "docs/data-and-rewards.md").read_text()
+    examples = re.findall(r"^\| `(.+)` \| `(.+?)`.* \| ([01])\.0", page, re.MULTILINE)
+    assert len(examples) == 10
+    assert [grade(completion, answer) for completion, answer, _ in examples] == [int(row[2]) for row in examples]
+
+
 def test_exact_match():
     completions, answers = [" 007\n", "7", "7", "Yes", ""], ["007 ", "007", 7, "yes", None]
     assert exact_match([""] * 5, completions, answers) == [1.0, 0.0, 1.0, 0.0, None]
@@ -156,3 +185,135 @@ def test_regex_format():
     completions = ["<a>1\n2</a>", "so <a>1</a>", "<a></a>"]
     assert regex_format([""] * 3, completions, pattern="<a>.+</a>") == [1.0, 1.0, 0.0]
     assert regex_format([""] * 3, completions, pattern="^<a>.+</a>$") == [1.0, 0.0, 0.0]
+
+
+VERDICTS = [
+    json.loads(line) for line in (Path(__file__).parent / "fixtures/math_answer.jsonl").read_text().splitlines()
+]
+
+
+@pytest.mark.parametrize("case", VERDICTS, ids=lambda case: case["kind"])
+def test_model_labelled_verdicts(case):
+    assert grade(case["completion"], case["answer"]) == case["expected"]
+
+
+MARKS = [
+    r"So $\boxed{X}$, in 2 steps.",
+    "<answer>X</answer>\nThat took 2 steps.",
+    "<answer>\n$X$\n</answer>",
+    r"<answer>It is \boxed{X}.</answer>",
+    "In 2 steps:\n#### X",
+    "#### X\nThat took 2 steps.",
+    "In 2 steps.\nAnswer: X",
+    "**Final Answer:** $X$\n\nThat took 2 steps.",
+    "So the answer is X. That took 2 steps.",
+    "The final answer is:\n\\[\nX\n\\]",
+    r"<think>\boxed{2}</think>The answer is **X**.",
+]
+SAME = [
+    (r"5\sqrt{7}", r"\sqrt{175}"),
+    ("3x + 2y - 5 = 0", "$3x + 2y = 5$"),
+    ("6, 2", "$2$ or $6$"),
+    ("-4, 6", "The roots are $-4$ and $6$."),
+    (r"2 \times 10^{5}", "2e5"),
+    ("2E5", "200000"),
+    ("1234", "1 234"),
+    (r"1\,234\,567", "1,234,567"),
+    ("x = 1,234", "1234"),
+    ("0.125", "0,125"),
+    (r"6.626 \cdot 10^{-34}", "6.626e-34"),
+    (r"(0.333333, 2)", r"(\frac13, 2)"),
+    ("0.3", 0.1 + 0.2),
+    ("1.414214", r"\sqrt2"),
+    (r"\frac{1}{2^{70}}", "2^{-70}"),
+    ("2**3", "8"),
+    (r"\frac{1,000}{3}", "1000/3"),
+    (r"\log_2 3", r"\frac{\ln 3}{\ln 2}"),
+    (r"\frac 1 2", "0.5"),
+    ("18 red apples", "18"),
+    ("3cm", "3"),
+    (r"5\sqrt{2} \text{ cm}^2", r"\sqrt{50}"),
+    ("90°", r"90^\circ"),
+    (r"\text{Even}", "even"),
+    (r"\text{(B)}", "B"),
+    ("x + 3 m", "3m + x"),
+    ("2x", "f(x) = 2x"),
+    (r"\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}", r"\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}"),
+    ("18", "She makes 9 * 2 = 18 dollars."),
+    ("18", "She has 9 eggs. Each sells for 2, so she makes 18"),
+    ("18", r"<think>Is it \boxed{9}?</think> 18"),
+]
+DIFFERENT = [
+    (r"5\sqrt{7}", "7"),
+    *[(hedge, "4") for hedge in ("3 or 4", "4 or 3", "3, 4", "4 or more", "not 4", "at least 4", "4 (or 5)")],
+    *[(f"4 {word}", "4") for word in ("xy", "abc", "x", "hundred", "dozen eggs", "thirds", "fifths", "squared", "pi")],
+    (r"4 \text{ million}", "4"),
+    ("4m", "4"),
+    ("x + 2 m", "x + 2"),
+    ("4 5", "9"),
+    ("2**3", "23"),
+    ("0", "3x + 2y - 5 = 0"),
+    ("0", "The line is 3x + 2y - 5 = 0."),
+    ("5", "x + y = 5"),
+    ("1", "xy = 1"),
+    ("6", "$2$ or $6$"),
+    ("6", "The roots are 2 and 6."),
+    ("2", "All real numbers except 2."),
+    ("5", "at least 5"),
+    ("y = 5", "x = 5"),
+    ("on", "no"),
+    ("silent", r"\text{listen}"),
+    ("solution no", "no solution"),
+    (r"3 \times 10^{-19}", r"8 \times 10^{-25}"),
+    ("0.0000001", r"\frac{1}{2^{30}}"),
+    (r"(10^{-20}, 1)", r"(10^{-21}, 1)"),
+    (r"10^{-20} x", r"10^{-21} x"),
+    (r"\sqrt{2} \cdot 10^{-20}", r"\sqrt{3} \cdot 10^{-20}"),
+    ("1/1000000", "1/1000001"),
+    ("1234567.25", "1234567.75"),
+    ("3.14", r"\pi"),
+]
+
+
+@pytest.mark.parametrize(("attempt", "answer"), SAME)
+def test_every_mark_pays_the_same_value(attempt, answer):
+    assert [mark for mark in MARKS if grade(mark.replace("X", attempt), answer) != 1] == []
+
+
+@pytest.mark.parametrize(("attempt", "answer"), DIFFERENT)
+def test_no_mark_pays_another_value(attempt, answer):
+    assert [mark for mark in MARKS if grade(mark.replace("X", attempt), answer) != 0] == []
+
+
+@pytest.mark.parametrize(
+    ("completion", "paid", "unpaid"),
+    [
+        (r"So we get 5\sqrt{7} in all.", r"5\sqrt{7}", "7"),
+        ("It is 2x + 3", "3 + 2x", "3"),
+        ("The point is (4, 9).", "(4, 9)", "9"),
+        ("That's a 5 dollar bill", "5", "5a"),
+        (r"$x = \boxed{-4}$ or $x = \boxed{6}$", "6, -4", "6"),
+        (r"\boxed{3}\boxed{4}", "3, 4", "4"),
+        ("<answer>3</answer> or <answer>4</answer>", "3, 4", "4"),
+        ("\\boxed{4}\n\n\\boxed{4}", "4", "44"),
+        (r"\boxed{3}, so the answer is 4", "4", "3"),
+        ("<answer>4", "4", "3"),
+        ("It is 12 000", "12000", "0"),
+        ("The answer is 4, because 3 is odd", "4", "3"),
+    ],
+)
+def test_which_part_of_a_completion_is_its_answer(completion, paid, unpaid):
+    assert (grade(completion, paid), grade(completion, unpaid)) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "completion",
+    ["<think>It might be 15, or maybe 16", "<think>a</think>16<think>or", "<think>16</think>", r"\boxed{16"],
+)
+def test_what_is_unfinished_scores_0(completion):
+    assert grade(completion, "16") == 0
+
+
+def test_thinking_that_the_template_opened_must_end_too():
+    completions = [r"Maybe \boxed{16}, or", r"Maybe 15.</think>\boxed{16}", r"\boxed{16}"]
+    assert math_answer([""] * 3, completions, ["16"] * 3, starts_in_thinking=[True, True, None]) == [0, 1, 1]

@@ -5,22 +5,19 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tpu_grpo.rewards.final_answers import MAX_ANSWER_CHARS, final_answer, plain_number
-from tpu_grpo.rewards.math_process import MathProcess
+from tpu_grpo.rewards.equality import same_value
+from tpu_grpo.rewards.final_answers import after_thinking, final_answer
 
-_MATH_VERIFY = MathProcess()
-# As European spreadsheets write 12.5. With three digits after it, the comma separates thousands.
-_DECIMAL_COMMA = re.compile(r"^(-?\d+),(\d\d?)$")
+STARTS_IN_THINKING = "starts_in_thinking"
+"""The column that is true where the chat template has opened the completion's thinking."""
 
 
 def math_answer(
     prompts: Sequence[str], completions: Sequence[str], answer: Sequence[Any], **columns: Any
 ) -> list[float | None]:
-    r"""1.0 where the completion's final answer equals the row's, else 0.0; None for a row with no answer.
-
-    Both are read from `#### x`, `\boxed{x}` or the last number.
-    """
-    return _grade(completions, answer, _same_value)
+    """1.0 where the completion's final answer equals the row's, else 0.0; None for a row with no answer."""
+    opened = columns.get(STARTS_IN_THINKING) or [False] * len(completions)
+    return _grade(list(map(after_thinking, completions, opened)), answer, _is_right)
 
 
 def exact_match(
@@ -53,15 +50,6 @@ def _accepted(answer: Any) -> list[str]:
     return [text] if (text := str(answer).strip()) else []
 
 
-def _same_value(completion: str, answer: str) -> bool:
-    if completion.strip() == answer:
-        return True
-    gold, attempt = final_answer(answer, is_reference=True) or answer, final_answer(completion)
-    if not attempt or attempt in (gold, answer):
-        return bool(attempt)
-    if max(len(attempt), len(gold)) > MAX_ANSWER_CHARS:
-        return False
-    gold_number, number = plain_number(_DECIMAL_COMMA.sub(r"\1.\2", gold)), plain_number(attempt)
-    if gold_number and number:
-        return gold_number.matches(number)
-    return _MATH_VERIFY.equal(gold, attempt)
+def _is_right(completion: str, answer: str) -> bool:
+    reference = final_answer(after_thinking(answer), is_reference=True)
+    return completion == answer or same_value(reference, final_answer(completion))

@@ -1,150 +1,70 @@
-"""Finding the final answer in a text, and reading it if it is a plain number."""
+"""Finds the final answer of a completion or a reference. docs/data-and-rewards.md states the rule."""
 
-import re
-from dataclasses import dataclass
-from fractions import Fraction
+import regex
 
-# Bounds the work on degenerate text; no real final answer is longer.
-MAX_ANSWER_CHARS = 1000
+MAX_ANSWER_CHARS = 1000  # Bounds the work on degenerate text. No real final answer is longer.
 
-_NUMBER = re.compile(
-    r"""
-    (?P<minus>(?<![\w)}%])-)? (?:\\?[$€£¥₹][ ]?(?P<inner_minus>-)?)?
-    (?:
-        \\[dt]?frac\{(?P<top>-?\d+)\}\{(?P<bottom>0*[1-9]\d*)\}
-      | (?:(?P<whole>\d+)[ ])? (?P<numerator>\d+)/(?P<denominator>0*[1-9]\d*)(?![.,]?\d)
-      | (?P<decimal>
-            (?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+) (?:[eE][-+]?\d{1,3}(?!\d))?
-        )
-    )
-    (?P<percent>[ ]?(?:\\?%|percent\b))?
-    """,
-    re.VERBOSE | re.ASCII,
+WORD = regex.compile(
+    r"(?:\\(?:text|mathrm|begin|end)\{[^{}]*\}|\\[a-zA-Z]+)(*SKIP)(*FAIL)"  # LaTeX holds no words,
+    r"|\b(?:pi|sqrt|sin|cos|tan|log|ln|mod)\b(*SKIP)(*FAIL)"  # and the names of functions are none
+    r"|(?<![\da-zA-Z])[a-zA-Z'\u2019]{2,}|\b[aAI](?= \w)|[^\W\d_a-zA-Z\p{Greek}]+"
 )
-_UNIT = re.compile(r"(?: +[^\W\d_]{2,}| *\\text\{[^{}\d]*\})*[ .$€£°]*")
-# Words after a number that change its value or hedge it.
-_NOT_A_UNIT = re.compile(r"\b(?:pi|or|hundred|thousand|million|billion|squared|cubed)\b")
-_REMARK = re.compile(
-    r"(?<=\d) +(?:\((?!or\b)[a-zA-Z]{2}[^()]*\)|(?:[ck]?m|ft|in)(?:\^[23]|[²³])|(?!pi)(?:[a-z]{2,}|m)/[a-z]+)\.?$"
+_MARK = regex.compile(
+    r"\\(?:boxed|fbox) ?(?:(?P<box>\{(?:[^{}]++|(?&box))*+\})|(?P<unclosed>\{.*))|<answer>(?P<tags>.*?)(?:</answer>|$)"
+    r"|(?<!#)####(?!#| *(?:\d+\. +)?[a-z]{2}[^\n]*\n)"  # with a word after it and more lines below, it is a heading
+    r"|\banswer *:|\bthe (?:final |correct )?answer is\b *:?",
+    regex.IGNORECASE | regex.DOTALL,
 )
-_WRAPPING = re.compile(r"^(?:`(.*)`|<([^<>,]*)>|≈(.*)|(.*?)(?:</\w+>|<\|\w+\|>)+)\.?$")
-_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,|[\u202f\u2009])(?=\d{3})")
-# The minus sign, the no-break space and full-width characters. NFKC would also turn 2² into 22.
-_TO_ASCII = {0x2212: "-", 0xA0: " "} | {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
-_BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
-_HASHES = re.compile(r"(?<!#)####(?!#)\s*([^\n]*)")
-# An opening $ touches its formula, and a closing one is not followed by a digit: "$5 or $6" is money.
-_FORMULA = re.compile(
-    r"\$\$([^$]{1,300})\$\$|\$([^\s$](?:[^$\n]{0,300}[^\s$])?)\$(?!\d)|\\\((.{1,300}?)\\\)|\\\[(.{1,300}?)\\\]",
-    re.DOTALL,
-)
-_LATEX_WORDS = re.compile(r"\\(?:text|mathrm|begin|end)\{[^{}]*\}|\\[a-zA-Z]+")
-_PROSE = re.compile(r"[^\W\d_]{2}|[:\n]")
-# Several lines, a tag, a label, or a word before another word or a number. "3xy", "sin x" and "1 or 2" have none.
-_SENTENCE = re.compile(
-    r"\n|</?\w+>|[^\W\d_]:|[^\W\d_a-zA-Z]{2}"
-    r"|\b(?!(?:or|and|to|mod|pi|sqrt|sin|cos|tan|log|ln)\b)[a-zA-Z]{2,}[,.]? +(?:[\w$€£]|-\d)"
-)
-_SYMBOLIC = re.compile(r"[a-zA-Z\\^π√]|^[(\[].*,.*[)\]]$")
+# A closing $ touches its formula, and is not followed by a digit: "$5 or $6" is money.
+_FORMULA = r"(?s:\$\$[^$]+\$\$|\$[^$\n]*[^\s$]\$(?!\d)|\\\(.+?\\\)|\\\[.+?\\\])"
+_NUMBER = r"(?:(?<![\w)%])-)?[$€£]?(?:\d+ (?=\d+/\d))?\.?\d+(?:[, ]\d{3}(?!\d))*(?:[./]\d+)?(?: ?%| percent)?"
+# The minus sign, odd spaces and full-width characters. NFKC would also turn 2² into 22.
+_TO_ASCII = {0x2212: "-", 0xA0: " ", 0x2009: " ", 0x202F: " "} | {i: chr(i - 0xFEE0) for i in range(0xFF01, 0xFF5F)}
 
 
-@dataclass(frozen=True, slots=True)
-class Number:
-    """An answer that is one plain number."""
-
-    value: Fraction
-    percent: bool
-
-    def matches(self, other: "Number") -> bool:
-        """As in math-verify, 50% is both 50 and 0.5, and fractions are compared to six decimals."""
-        if _close(self.value, other.value):
-            return True
-        percent, plain = (self, other) if self.percent else (other, self)
-        return self.percent != other.percent and _close(percent.value / 100, plain.value)
+def after_thinking(text: str, starts_in_thinking: bool = False) -> str:
+    """What follows the text's thinking, which is nothing if that never ends."""
+    *thoughts, rest = regex.split(r"</think(?:ing)?>", text)
+    unfinished = regex.search(r"<think(?:ing)?>", rest) or (starts_in_thinking and not thoughts)
+    return "" if unfinished else rest.strip()
 
 
-def _close(a: Fraction, b: Fraction) -> bool:
-    return a == b or (not a.is_integer() and not b.is_integer() and round(a, 6) == round(b, 6) != 0)
+def final_answer(text: str, is_reference: bool = False) -> str:
+    """The last marked answer. Without a mark, the last number or formula, or all of a reference that is only that."""
+    text = regex.sub(r"(?<=[\w)])\*\*(?=[\d(])", "^", text.translate(_TO_ASCII)).replace("**", "")  # power, or bold
+    if _MARK.search(text):
+        return _last_marked(text)
+    has_steps = regex.search(r"\n|\. +\w|\d ?= ?\$?[\d,.]*\d[ a-z]*\.$", text)  # several sentences, or a calculation
+    is_worked_solution = has_steps and len(WORD.findall(text)) > 1
+    return text if is_reference and not is_worked_solution else _last_value(text)
 
 
-def final_answer(text: str, is_reference: bool = False) -> str | None:
-    r"""The last `\boxed{x}` or `#### x`; without either, the last number or formula."""
-    text = _THOUSANDS.sub(",", text.translate(_TO_ASCII).replace("**", "")).strip()
-    if marked := [found for found in (_last_box(text), _last_hashes(text)) if found]:
-        return max(marked)[1]
-    # A completion's "5 + 13" may be an echo of the question, so only a reference is taken whole.
-    return _whole(text) if is_reference else _unmarked(text)
+def _last_marked(text: str) -> str:
+    marks = list(_MARK.finditer(text))
+    if not marks or marks[-1]["unclosed"]:
+        return "" if marks else text
+    if marks[-1].lastgroup is None:  # The answer is the rest of the sentence.
+        rest = text[marks[-1].end() :].lstrip()[: MAX_ANSWER_CHARS + 1]
+        return regex.findall(rf"^((?:{_FORMULA}|.)*?)(?:\.\s|,? (?:because|since) |\n|</\w+>|<\||$)", rest)[0]
+    answers, start = [], marks[-1].end()
+    for mark in reversed(marks):
+        if mark.lastgroup is None or set(WORD.findall(text[mark.end() : start])) - {"and", "or"}:
+            break  # It is not adjacent to the answers after it.
+        content = (mark["box"][1:-1] if mark["box"] else mark["tags"])[: MAX_ANSWER_CHARS + 1]
+        answers.append(_last_marked(content).strip())
+        start = mark.start()
+    return ", ".join(dict.fromkeys(reversed(answers)))
 
 
-def plain_number(answer: str) -> Number | None:
-    """The value of an answer that is one number, perhaps after `x =` or with a currency sign or a unit."""
-    answer = re.sub(r"^[a-zA-Z] ?= ?|^\+", "", answer.strip())
-    match = _NUMBER.match(answer)
-    if not match or not _UNIT.fullmatch(answer, match.end()) or _NOT_A_UNIT.search(answer):
-        return None
-    if match["decimal"]:
-        value = Fraction(match["decimal"].replace(",", ""))
-    else:
-        value = Fraction(int(match["top"] or match["numerator"]), int(match["bottom"] or match["denominator"]))
-        value += int(match["whole"] or 0)
-    return Number(-value if match["minus"] or match["inner_minus"] else value, bool(match["percent"]))
-
-
-def _last_box(text: str) -> tuple[int, str] | None:
-    """Where the last box ends, and its content."""
-    start = max((match.end() for match in _BOX.finditer(text)), default=None)
-    if start is None:
-        return None
-    depth = 1
-    for index in range(start, len(text)):
-        depth += (text[index] == "{") - (text[index] == "}")
-        if depth == 0:
-            return index, text[start:index].strip()
-    return None
-
-
-def _last_hashes(text: str) -> tuple[int, str] | None:
-    """Where the last `####` answer starts, and its content."""
-    for match in reversed(list(_HASHES.finditer(text))):
-        line = match[1].strip()[:MAX_ANSWER_CHARS]
-        if plain_number(bare := _bare(line)):
-            return match.start(), bare
-        # Before the last line, anything but a number is a Markdown heading, such as "#### Step 2".
-        if line and match.end() == len(text):
-            # "5 or 18", "5 million" and "3:30" do not mean their last number.
-            return match.start(), line if _NUMBER.match(line) and "=" not in line else _whole(line) or line
-    return None
-
-
-def _bare(line: str) -> str:
-    """Without back-ticks or a closing tag, and without a remark or compound unit after its number."""
-    return _REMARK.sub("", _WRAPPING.sub(lambda match: match[match.lastindex or 0].strip(), line))
-
-
-def _whole(text: str) -> str | None:
-    """All of an answer such as "2, 3", "a^2 + 2ab" or "3:30", and the last number or formula of a sentence."""
-    bare = _bare(text[-MAX_ANSWER_CHARS:])
-    if _SENTENCE.search(_LATEX_WORDS.sub("", bare)) or _FORMULA.search(bare):
-        return _unmarked(text)
-    return _result_of(bare) if len(text) <= MAX_ANSWER_CHARS else text
-
-
-def _unmarked(text: str) -> str | None:
-    if len(text) > MAX_ANSWER_CHARS:
-        # Cut between words, so that the end of a long number is not taken for a number.
-        text = "".join(re.split(r"\s", text[-MAX_ANSWER_CHARS:], maxsplit=1)[1:])
-    if _SYMBOLIC.search(text) and not _PROSE.search(_LATEX_WORDS.sub("", text)) and not _FORMULA.search(text):
-        return _result_of(text)
-    number = next(reversed(list(_NUMBER.finditer(text))), None)
-    formula = next(reversed(list(_FORMULA.finditer(text))), None)
-    if formula:
-        content = formula[formula.lastindex or 0].strip()
-        # In "so 5 is the value of $x$", the formula only names the unknown.
-        if not number or (formula.end() >= number.end() and len(content) > 1):
-            return _result_of(content)
-    return number[0] if number else None
-
-
-def _result_of(formula: str) -> str:
-    before, _, result = formula.rpartition("=")
-    return result.strip() if plain_number(result) and not re.search(r",|\bor\b|\band\b", before) else formula
+def _last_value(text: str) -> str:
+    if len(text) > MAX_ANSWER_CHARS:  # Cut between words, so that the end of a long number is not taken for a number.
+        text = "".join(regex.split(r"\s", text[-MAX_ANSWER_CHARS:], maxsplit=1)[1:])
+    formulas = [found for found in regex.finditer(_FORMULA, text) if len(found[0].strip("$\\()[] ")) > 1]  # not $x$
+    if formulas and not regex.search(r"\d", text[formulas[-1].end() :]):
+        return formulas[-1][0]
+    for stretch in reversed(regex.split(rf"{WORD.pattern}|\n|[.:!?] ", text)):
+        if regex.search(r"\d|\\[a-z]", stretch):
+            # Mere arithmetic, such as "5 + 13", may be an echo of the question, so only its last number counts.
+            is_formula = regex.search(r"[a-zA-Z\\^π√]|[(\[].*, .*[)\]]", stretch)
+            return stretch if is_formula else regex.findall(_NUMBER, stretch)[-1]
+    return ""

@@ -1,73 +1,56 @@
-"""Comparing two formulas with math-verify, in a process of its own.
+"""Comparing two formulas with math-verify, in a child process, since SymPy can spend any time and memory on 9^9^9^9.
 
-math-verify's time limit needs the main thread, and SymPy can spend any amount of time and memory on an answer
-such as 9^9^9^9. A child process has a main thread whoever calls, and can simply die. This file is also that
-child's script, so it imports nothing of the package.
-
+This file is also that child's script, so it imports nothing of the package. The child ends when its input closes.
 By hand, because loky's worker outlives a killed parent, and pebble's runs a script with no `__main__` guard again.
 """
 
-import atexit
 import contextlib
 import json
 import logging
 import resource
 import signal
-import subprocess
 import sys
 import threading
+from subprocess import PIPE, Popen
+from typing import Any
 
-_SECONDS = 5
 _MEMORY_BYTES = 2 << 30
+
+
+def is_close(a: Any, b: Any, rounded: bool) -> bool:
+    """Exactly equal, unless one was written as a decimal. Then six decimals agree, and five leading digits."""
+    return a == b or (rounded and abs(a - b) < 5e-7 and abs(a - b) <= abs(a) / 100_000)
 
 
 class MathProcess:
     """Starts its child at the first comparison, and again after one that killed it."""
 
-    def __init__(self, seconds: float = _SECONDS) -> None:
-        self._seconds = seconds
+    def __init__(self, seconds: float = 5) -> None:
+        self._command = [sys.executable, "-P", "-W", "ignore", __file__, str(seconds)]
         self._lock = threading.Lock()
-        self._child: subprocess.Popen[str] | None = None
-        atexit.register(self.close)
+        self._child: Any = None
 
     def equal(self, answer: str, attempt: str) -> bool:
-        """Whether the formulas have the same value. False also when the comparison runs out of time or memory."""
-        with self._lock:
-            reply = ""
-            try:
-                if self._child is None or self._child.poll() is not None:
-                    self._start()
-                reply = self._exchange(json.dumps([answer, attempt]) + "\n")
-            finally:
-                if not reply:  # Also after an interrupt, or the next caller would get this reply.
-                    self.close()
-            return reply == "True"
+        """False also when the comparison runs out of time or memory."""
+        with self._lock, contextlib.ExitStack() as unless_answered:
+            unless_answered.callback(self.close)  # Also after an interrupt, or the next caller would get this reply.
+            if self._child is None or self._child.poll() is not None:
+                # Its own process group is out of reach of Ctrl-C, which would print a second traceback.
+                self._child = Popen(self._command, stdin=PIPE, stdout=PIPE, text=True, process_group=0)
+                if self._child.stdout.readline() != "ready\n":
+                    raise RuntimeError("math-verify did not start; check that it is installed")
+            print(json.dumps([answer, attempt]), file=self._child.stdin, flush=True)
+            reply = self._child.stdout.readline()
+            if reply:
+                unless_answered.pop_all()
+            return reply == "True\n"
 
     def close(self) -> None:
-        """End the child, if there is one."""
+        """Ends the child. The next comparison starts another."""
         child, self._child = self._child, None
         if child is not None:
             child.kill()
-            with contextlib.suppress(BrokenPipeError):
-                child.communicate()
-
-    def _start(self) -> None:
-        self.close()
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", "-W", "ignore", __file__, str(self._seconds)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            process_group=0,  # Out of reach of Ctrl-C, which would print a second traceback.
-        )
-        if self._exchange("") != "ready":
-            raise RuntimeError("math-verify did not start; check that it is installed")
-
-    def _exchange(self, request: str) -> str:
-        assert self._child and self._child.stdin and self._child.stdout
-        self._child.stdin.write(request)
-        self._child.stdin.flush()
-        return self._child.stdout.readline().strip()
+            child.communicate()
 
 
 def _serve(seconds: float) -> None:
@@ -75,9 +58,24 @@ def _serve(seconds: float) -> None:
     logging.disable()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     import math_verify
+    from sympy import Add, Eq, Float, Mul, Pow
+
+    def same_number(a: Any, b: Any, *options: int, stock: Any = math_verify.grader.sympy_numeric_eq) -> bool:
+        """The stock test has an absolute tolerance, within which all small values are equal."""
+        if a.is_Matrix:
+            return stock(a, b, *options)  # which comes back here for each entry
+        a, b = a.doit(), b.doit()
+        return a.is_number and b.is_number and is_close(a.evalf(30), b.evalf(30), a.has(Float) or b.has(Float))
+
+    math_verify.grader.sympy_numeric_eq = same_number
+    keeping_units = math_verify.LatexNormalizationConfig(units=False, malformed_operators=True, nits=True)
+    latex = math_verify.LatexExtractionConfig(normalization_config=keeping_units)
 
     def equal(*formulas: str) -> bool:
-        gold, attempt = (math_verify.parse(rf"\boxed{{{each}}}", parsing_timeout=None) for each in formulas)
+        gold, attempt = (math_verify.parse(rf"\boxed{{{each}}}", [latex], parsing_timeout=None) for each in formulas)
+        is_equation = gold and isinstance(gold[0], Eq) and isinstance(gold[0].lhs, Add | Mul | Pow)
+        if is_equation and "=" not in formulas[1]:  # math-verify would cut x + y = 5 down to 5
+            return False
         return math_verify.verify(gold, attempt, timeout_seconds=None)
 
     equal("x + 1", "1 + x")  # The first call builds the parser, which should not count against an answer.
@@ -85,11 +83,9 @@ def _serve(seconds: float) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     print("ready", file=replies, flush=True)
     for line in sys.stdin:
-        # With no handler the alarm ends the process, even inside native code.
-        signal.setitimer(signal.ITIMER_REAL, seconds)
-        verdict = equal(*json.loads(line))
+        signal.setitimer(signal.ITIMER_REAL, seconds)  # With no handler, it ends the process even inside native code.
+        print(equal(*json.loads(line)), file=replies, flush=True)
         signal.setitimer(signal.ITIMER_REAL, 0)
-        print(verdict, file=replies, flush=True)
 
 
 if __name__ == "__main__":
