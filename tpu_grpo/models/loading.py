@@ -3,16 +3,14 @@
 import dataclasses
 import importlib
 import os
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
-from safetensors import safe_open
+from tunix.models import hf_mapping
 from tunix.models.llama3.model import Llama3
 from tunix.models.qwen2.model import Qwen2
 from tunix.models.qwen3.model import Qwen3
@@ -21,9 +19,9 @@ from tpu_grpo.errors import InputError
 from tpu_grpo.models import llama, sharding
 from tpu_grpo.models.architecture import Architecture
 from tpu_grpo.models.source import describe_model, model_folder
+from tpu_grpo.models.tensors import check_tensors
 
 _CLASSES = {"llama": Llama3, "qwen2": Qwen2, "qwen3": Qwen3}
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _SHAPE_FIELDS = (
     "num_layers",
     "vocab_size",
@@ -61,32 +59,17 @@ def load_weights(
 ) -> Any:
     """Tunix's model with the checkpoint's weights, held in the dtype `stored_as` and sharded over the mesh."""
     folder, config = model_folder(name), tunix_config(architecture, mesh)
-    loader = tunix_module(architecture, "params").create_model_from_safe_tensors
+    params = tunix_module(architecture, "params")
+    check_tensors(folder, hf_mapping.active_source_keys(params.build_from_hf_manifest(config)))
     try:
-        model = loader(str(folder), config, mesh, jnp.dtype(stored_as))
+        model = params.create_model_from_safe_tensors(str(folder), config, mesh, jnp.dtype(stored_as))
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the weights of {os.fspath(name)!r}: {error}") from error
-    if architecture.tied:
-        _refuse_own_head(folder)
     first_weight = jax.tree.leaves(nnx.state(model))[0]
     if sharding.platform(sharding.mesh_of(first_weight)) == "cpu":
         # On CPU the loader's arrays can alias its memory map, which changes when the file does.
         nnx.update(model, jax.tree.map(jnp.copy, nnx.state(model)))
     return _adopt(model, architecture)
-
-
-def _refuse_own_head(folder: Path) -> None:
-    """Tunix would drop a head that differs from the embedding, and Transformers would use it."""
-    rows: dict[str, np.ndarray] = {}
-    for path in folder.glob("*.safetensors"):
-        with safe_open(path, "numpy") as file:
-            names = {_HEAD, _EMBEDDING}.intersection(file.keys())
-            rows |= {name: file.get_slice(name)[:64].astype(np.float32) for name in names}
-    if len(rows) == 2 and not np.array_equal(rows[_HEAD], rows[_EMBEDDING]):
-        raise InputError(
-            f"The model in {folder} has an lm_head of its own, but its config.json ties that to the embedding. "
-            "Set tie_word_embeddings to false there."
-        )
 
 
 def abstract_model(architecture: Architecture, mesh: Mesh, stored_as: str = "float32") -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.models import toy
 from tpu_grpo.models.architecture import Architecture, read_architecture, read_json
+from tpu_grpo.models.tokenizer import load_tokenizer
 
 EXPORT_RECORD = "tpu_grpo.json"
 """In an exported folder: how the model was prompted in training."""
@@ -50,14 +51,8 @@ def describe_model(name: str | os.PathLike[str]) -> tuple[Architecture, Any]:
     """The architecture and the tokenizer, which is None if the folder has no tokenizer files."""
     folder = model_folder(name, weights=False)
     architecture = read_architecture(folder)
-    if not any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    tokenizer = load_tokenizer(folder)
+    if tokenizer is None:
         return architecture, None
-
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder)
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise InputError(f"Cannot read the tokenizer in {folder}: {str(error)[:300]}. Download it again.") from error
     stop_ids = {*architecture.stop_ids, tokenizer.eos_token_id} - {None}
     return dataclasses.replace(architecture, stop_ids=tuple(sorted(stop_ids))), tokenizer

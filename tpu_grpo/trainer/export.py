@@ -18,6 +18,7 @@ from tpu_grpo.models.decoder import flatten
 from tpu_grpo.models.loading import tunix_config, tunix_module
 from tpu_grpo.models.maxtext import as_tunix
 from tpu_grpo.models.source import EXPORT_RECORD, model_folder
+from tpu_grpo.models.tokenizer import save_tokenizer
 from tpu_grpo.runs import storage
 from tpu_grpo.runs.checkpoints import restore_weights
 from tpu_grpo.runs.folder import RunFolder
@@ -53,7 +54,7 @@ def write_export(config: Config, folder: RunFolder, out: str, step: int | None, 
             dir=target.parent if storage.is_local(target) else None, prefix=".export-"
         ) as scratch:
             staged = Path(scratch, "model")
-            tokenizer.save_pretrained(staged)
+            save_tokenizer(tokenizer, staged)
             save_file(tensors, staged / "model.safetensors", metadata={"format": "pt"})  # type: ignore[arg-type]
             if (source / "generation_config.json").exists():
                 shutil.copyfile(source / "generation_config.json", staged / "generation_config.json")
