@@ -35,6 +35,15 @@ def test_the_config_and_its_files_travel_unchanged(project, tmp_path):
     assert there.model_dump_json().replace(str(tmp_path / "pod"), str(project)) == here.model_dump_json()
 
 
+@pytest.mark.parametrize("key", ["rewards.0.args", "episode.args", "data.task_hook_args", "data.template_kwargs"])
+def test_the_pod_reads_the_values_that_a_local_run_reads(project, tmp_path, key):
+    values = "{limit: .inf, by_count: {1: 0.5}, deep: [-.inf, .nan, {true: 1, null: 2, 0.5: '1'}], raw: !!binary /w==}"
+    words = mine("episode.environment=reward.py:score", "data.task_hook=reward.py:score", f"{key}={values}")
+    there = load_config(str(launch(*words).mount(tmp_path / "pod") / "config.yaml"))
+    assert "{'limit': inf, 'by_count': {1: 0.5}," in repr(there)
+    assert repr(there).replace(str(tmp_path / "pod"), str(project)) == repr(load_config("quickstart", words[1:]))
+
+
 def test_any_name_and_any_bytes(project):
     files = {
         "a/x.bin": bytes(range(256)),

@@ -36,7 +36,10 @@ class Bundle:
 
 def make_bundle(config: Config, include: Sequence[str], volume: str | None) -> Bundle:
     """Paths under `volume` are on the cluster already."""
-    values, finder = config.model_dump(mode="json"), _Finder(volume)
+    # Not in JSON mode, which would turn an argument's infinity into null, and a key that is a number into text.
+    values, finder = config.model_dump(), _Finder(volume)
+    if config.episode.command:
+        values["episode"]["command"] = list(config.episode.command)  # its words are rewritten in place
     named = []
     for key, node, place in _strings(values):
         found = finder.add(key, node, place)
@@ -214,7 +217,7 @@ def _strings(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
     for place, value in node.items() if isinstance(node, dict) else enumerate(node):
         if isinstance(value, str):
             yield f"{prefix}{place}", node, place
-        elif isinstance(value, dict | list):
+        elif isinstance(value, dict | list | tuple):
             yield from _strings(value, f"{prefix}{place}.")
 
 
