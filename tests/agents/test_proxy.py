@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import json
 import signal
+import socket
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -159,6 +161,34 @@ def test_a_stream_that_either_side_breaks_off_leaves_no_record(client, upstream,
     while "left in the middle" not in capsys.readouterr().err:
         assert time.monotonic() < deadline
         time.sleep(0.01)
+    assert out.read_bytes() == b""
+
+
+@pytest.mark.parametrize(
+    ("call", "sent"),
+    [
+        (lambda client: ask(client, WHOLE), b""),
+        (lambda client: ask(client, WHOLE), b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\n{"),
+        (lambda client: ask(client, STREAM), b""),
+        (lambda client: client.models.list(), b""),
+    ],
+    ids=["whole", "half read", "stream before its headers", "models"],
+)
+def test_a_call_that_its_client_abandons_is_closed_upstream(out, call, sent):
+    with (
+        socket.create_server((serving.LOOPBACK, 0)) as listener,
+        running(f"http://{serving.LOOPBACK}:{listener.getsockname()[1]}", out) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        abandoned = pool.submit(call, client.with_options(timeout=0.5))
+        listener.settimeout(10)
+        with listener.accept()[0] as connection:
+            connection.settimeout(10)
+            assert connection.recv(1 << 16)
+            connection.sendall(sent)
+            while connection.recv(1 << 16):  # times out unless the proxy hangs up
+                pass
+        assert isinstance(abandoned.exception(), openai.APITimeoutError)
     assert out.read_bytes() == b""
 
 

@@ -1,9 +1,10 @@
 """The recording proxy: forwards calls to a vLLM server, asking for ids and logprobs, and records them."""
 
+import asyncio
 import contextlib
 import json
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,7 @@ from tpu_grpo.agents.serving import ApiError
 from tpu_grpo.system import terminal
 
 _PASSED_HEADERS = ("content-type", "retry-after", "x-request-id")
+_CLIENT_LEFT = 499  # a status that nobody receives
 
 
 @dataclass
@@ -79,7 +81,8 @@ class Proxy:
     async def _models(self, request: Request) -> Response:
         self._keys.holder(request)
         with _upstream_faults():
-            return _unchanged(await self._upstream.get("v1/models"))
+            reply = await _while_connected(request, self._upstream.get("v1/models"))
+        return Response(status_code=_CLIENT_LEFT) if reply is None else _unchanged(reply)
 
     async def _complete(self, request: Request) -> Response:
         episode = self._keys.holder(request)
@@ -87,15 +90,13 @@ class Proxy:
         path = "v1/chat/completions" if request.url.path.endswith("/chat/completions") else "v1/completions"
         sent = _asking_for_ids(asked, chat="chat" in path)
         with _upstream_faults():
-            reply = await self._upstream.send(self._upstream.build_request("POST", path, json=sent), stream=True)
-            if reply.is_success and reply.headers.get("content-type", "").startswith("text/event-stream"):
-                return StreamingResponse(self._relay(reply, episode, asked, sent), headers=_headers(reply))
-            async with contextlib.aclosing(reply):
-                await reply.aread()
-        if not reply.is_success:
-            return _unchanged(reply)
-        if await request.is_disconnected():
+            reply = await _while_connected(request, self._forward(path, sent))
+        if reply is None:
             terminal.warn(f"A client of episode {episode.id} left before its reply, which is not recorded.")
+            return Response(status_code=_CLIENT_LEFT)
+        if _is_stream(reply):
+            return StreamingResponse(self._relay(reply, episode, asked, sent), headers=_headers(reply))
+        if not reply.is_success:
             return _unchanged(reply)
         value = _parsed(reply.content)
         if value is None:
@@ -103,6 +104,14 @@ class Proxy:
             return _unchanged(reply)
         self._record(episode, sent, lambda: capture_tokens(value))
         return serving.json_response(_as_asked(value, asked), reply.status_code, _headers(reply))
+
+    async def _forward(self, path: str, sent: dict[str, Any]) -> httpx.Response:
+        """A stream comes back open and unread, and any other reply whole."""
+        reply = await self._upstream.send(self._upstream.build_request("POST", path, json=sent), stream=True)
+        if not _is_stream(reply):
+            async with contextlib.aclosing(reply):
+                await reply.aread()
+        return reply
 
     async def _relay(
         self, reply: httpx.Response, episode: _Episode, asked: dict[str, Any], sent: dict[str, Any]
@@ -162,6 +171,31 @@ class Proxy:
     def _report(self, episode: _Episode, cause: str) -> None:
         self.failed += 1
         terminal.fail(f"A reply in episode {episode.id} reached its client but is NOT recorded. {cause}")
+
+
+async def _while_connected(request: Request, call: Coroutine[Any, Any, httpx.Response]) -> httpx.Response | None:
+    """The call's reply, or None if the client leaves first. The call is then closed, so the server stops sampling."""
+    calling, leaving = asyncio.create_task(call), asyncio.create_task(_disconnection(request))
+    try:
+        done, _ = await asyncio.wait([calling, leaving], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        calling.cancel()
+        leaving.cancel()
+    if leaving not in done:
+        return calling.result()
+    (reply,) = await asyncio.gather(calling, return_exceptions=True)
+    if isinstance(reply, httpx.Response):  # it arrived as the client left
+        await reply.aclose()
+    return None
+
+
+async def _disconnection(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+
+
+def _is_stream(reply: httpx.Response) -> bool:
+    return reply.is_success and reply.headers.get("content-type", "").startswith("text/event-stream")
 
 
 @contextlib.contextmanager
