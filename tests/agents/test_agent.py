@@ -87,6 +87,26 @@ def test_a_number_is_an_answer_where_the_config_has_rewards():
     assert [(seat.outcome.result, seat.outcome.reward) for seat in seats] == [("42", None), ("0.5", None)]
 
 
+def test_a_bare_number_beside_rewards_warns_once_and_a_dict_says_which_is_which(capsys):
+    with contextlib.closing(AgentPlayer(config(agent=f"{AGENTS}:run"))) as player:
+        named = [{"result": 10**20 + 1, "reward": 0.675}, {"reward": 1}, {"result": "a"}]
+        seats = play(player, [task(kind="returns", value=value) for value in named])
+        outcomes = [(seat.outcome.result, seat.outcome.reward) for seat in seats]
+        assert outcomes == [("100000000000000000001", 0.675), (None, 1.0), ("a", None)]
+        assert not capsys.readouterr().err
+        for _ in range(2):
+            seats = play(player, [task(kind="returns", value=0.675)] * 2)
+            assert [(seat.outcome.result, seat.outcome.reward) for seat in seats] == [("0.675", None)] * 2
+    assert capsys.readouterr().err.count("returned the number 0.675") == 1
+
+
+def test_a_dict_with_other_keys_or_values_fails_its_episode(player):
+    values = [{"reward": float("inf")}, {}, {"result": "a", "score": 1}, {"reward": "1"}, {"result": ["a"]}]
+    infinite, *others = play(player, [task(kind="returns", value=value) for value in values])
+    assert "not a finite number" in infinite.error
+    assert all('{"result": text, "reward": number}' in seat.error for seat in others)
+
+
 def test_the_key_reaches_no_result_error_log_or_conversation(player, caplog):
     caplog.set_level(logging.INFO, "tpu_grpo")
     returned, raised = play(player, [task(kind="leaks", value=value) for value in (False, True)])

@@ -48,6 +48,7 @@ class AgentPlayer:
         self._endpoint = Endpoint(config.model.name, config.rollout.temperature)
         self._control, theirs = socket.socketpair()
         self._sending = threading.Lock()
+        self._warned = threading.Lock()  # taken for good by the episode that warns
         with theirs:
             arguments = [sys.path, theirs.fileno(), os.getpid(), settings.command or settings.agent]
             self._launcher = subprocess.Popen(
@@ -92,7 +93,7 @@ class AgentPlayer:
         if report["status"] != 0:
             raise EpisodeFailed(_describe_failure(report["status"], log))
         output = line.without_key(report["output"]).strip()
-        return _returned(output, self._gives_reward) if self._is_function else Outcome(result=output or None)
+        return self._returned(output) if self._is_function else Outcome(result=output or None)
 
     def close(self) -> None:
         """Ends every agent, and the endpoint."""
@@ -114,6 +115,22 @@ class AgentPlayer:
             if report.endswith(b"\n"):
                 return json.loads(report)
         raise EpisodeFailed("the process that runs the agent is gone; the host may be out of memory or processes")
+
+    def _returned(self, output: str) -> Outcome:
+        """Where reward functions judge the result, a bare number is an answer such as 42, not the agent's own score."""
+        value = json.loads(output or "null")  # after sys.exit(0) there is no value
+        if isinstance(value, dict):
+            return _outcome(value["result"], value["reward"])
+        if isinstance(value, str | None):
+            return _outcome(value, None)
+        if self._gives_reward:
+            return _outcome(None, float(value))
+        if self._warned.acquire(blocking=False):
+            terminal.warn(
+                f"The agent returned the number {value}. The config lists rewards, so that is its answer for them to "
+                'judge, and not a reward. To say which it is, return {"result": ...}, {"reward": ...} or both keys.'
+            )
+        return _outcome(value, None)
 
     def _await_launcher(self, timeout: float) -> None:
         self._control.settimeout(min(max(timeout, 60), 1e6))  # a short limit for a turn is none for imports
@@ -137,16 +154,12 @@ def _variables(url: str, key: str) -> dict[str, str]:
     return urls | {"OPENAI_API_KEY": key} | dict.fromkeys(("no_proxy", "NO_PROXY"), direct)
 
 
-def _returned(output: str, gives_reward: bool) -> Outcome:
-    """Where reward functions judge the result, a number is an answer such as 42, and not the agent's own score."""
-    value = json.loads(output or "null")  # after sys.exit(0) there is no value
-    if isinstance(value, str | None):
-        return Outcome(result=value)
-    if not gives_reward:
-        return Outcome(result=str(value).removesuffix(".0"))
-    if not math.isfinite(value):
-        raise EpisodeFailed(f"the agent returned the reward {value}, which is not a finite number")
-    return Outcome(reward=value)
+def _outcome(result: str | float | None, reward: float | None) -> Outcome:
+    if reward is not None and not math.isfinite(reward):
+        raise EpisodeFailed(f"the agent returned the reward {reward}, which is not a finite number")
+    if not isinstance(result, str | None):
+        result = str(result).removesuffix(".0")
+    return Outcome(reward, result)
 
 
 def _describe_failure(status: int | None, log: str) -> str:

@@ -7,6 +7,7 @@ import gc
 import importlib
 import inspect
 import json
+import numbers
 import os
 import select
 import signal
@@ -14,7 +15,7 @@ import site
 import socket
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, SupportsFloat
 
 from tpu_grpo.agents.keeper import forked, keep
@@ -100,7 +101,25 @@ def _run_function(spec: str) -> None:
         value = user_code.load_callable(spec, "episode.agent")(json.load(task))
     if inspect.iscoroutine(value):
         value = asyncio.run(value)
-    if not isinstance(value, str | SupportsFloat | None):
-        sys.exit(f"The agent returned {value!r:.60}. Return text, a number or None.")
     with open(result, "w") as file:
-        json.dump(value if isinstance(value, str | None) else float(value), file)
+        json.dump(_as_json(value), file)
+
+
+def _as_json(value: Any) -> Any:
+    """What an agent may return, in JSON's types. Anything else ends its process with a message."""
+    if isinstance(value, str | SupportsFloat | None):
+        return _scalar(value)
+    if isinstance(value, Mapping) and value and value.keys() <= {"result", "reward"}:
+        result, reward = value.get("result"), value.get("reward")
+        if isinstance(result, str | SupportsFloat | None) and isinstance(reward, SupportsFloat | None):
+            return {"result": _scalar(result), "reward": None if reward is None else float(reward)}
+    sys.exit(
+        f"The agent returned {value!r:.60}. Return text, a number or None, "
+        'or {"result": text, "reward": number} with no other key.'
+    )
+
+
+def _scalar(value: str | SupportsFloat | None) -> str | float | None:
+    if isinstance(value, str | None):
+        return value
+    return int(value) if isinstance(value, numbers.Integral) else float(value)  # a float would round a long answer
