@@ -1,4 +1,4 @@
-"""Reading one action, as a JSON object or a call. Python's parser only builds a tree, so nothing is evaluated."""
+"""Reading one action, as a JSON object, a call or XML. Python's parser only builds a tree, so nothing is evaluated."""
 
 import ast
 import json
@@ -22,6 +22,9 @@ _STRING = "|".join(
 )
 _PIECE = re.compile(_STRING + r"|[()\[\]{}]", re.DOTALL)
 _RESERVED = re.compile(rf"{_STRING}|\b({'|'.join(keyword.kwlist)})\b", re.DOTALL)
+_FUNCTION = re.compile(r"<function=([^<>\s]+)>")
+_PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_FUNCTION_END = re.compile(r"\s*</function>")
 _ESCAPED = "_reserved_"
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
@@ -32,6 +35,15 @@ class Action:
 
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Function:
+    """A call in Qwen's XML form: its name, its parameters as they are written, and the index just past it."""
+
+    name: str
+    parameters: dict[str, str]
+    end: int
 
 
 def closing(text: str, opening: int) -> int | None:
@@ -83,6 +95,36 @@ def read_call(source: str) -> Action | None:
     if len(arguments) != len(pairs) or "" in arguments:  # a name given twice, or **, would lose a value
         return None
     return Action(name.strip().lower(), arguments)
+
+
+def read_function(text: str, start: int) -> Function | None:
+    """The `<function=NAME><parameter=KEY>value</parameter></function>` at `start`, or None unless it is whole."""
+    opening = _FUNCTION.match(text, start)
+    if opening is None:
+        return None
+    parameters: dict[str, str] = {}
+    position = opening.end()
+    while True:
+        end = _FUNCTION_END.match(text, position)
+        if end:
+            return Function(opening[1], parameters, end.end())
+        parameter = _PARAMETER.match(text, position)
+        # A name given twice would lose a value, and so would a parameter that runs on into the next.
+        if parameter is None or parameter[1] in parameters or "\n<parameter=" in parameter[2]:
+            return None
+        parameters[parameter[1]] = parameter[2]
+        position = parameter.end()
+
+
+def parameter_value(written: str) -> Any:
+    """An XML parameter's value: a number, a constant, a list or an object if it reads as one, or else the text."""
+    if written.strip().lower() in _CONSTANTS:  # templates write Python's True and None
+        return _CONSTANTS[written.strip().lower()]
+    try:
+        value = _plain(json.loads(written, strict=False))
+    except _UNREADABLE:
+        return written
+    return written if isinstance(value, str) else value
 
 
 def _from_object(value: Any) -> Action | None:

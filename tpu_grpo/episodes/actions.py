@@ -4,7 +4,16 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tpu_grpo.episodes.action_syntax import NAME, Action, closing, read_call, read_json, read_object
+from tpu_grpo.episodes.action_syntax import (
+    NAME,
+    Action,
+    closing,
+    parameter_value,
+    read_call,
+    read_function,
+    read_json,
+    read_object,
+)
 
 _MARK = re.compile(
     rf"""
@@ -12,6 +21,7 @@ _MARK = re.compile(
     | (?P<line_label> ^[ *\#>-]* (?i:action) [ *]* : )
     | (?P<label> (?<=[\s>]) Action: | (?<=[.!?][ ]) (?i:action): )
     | (?P<think> </?think> )
+    | (?P<function> <function= )
     | (?P<object> \{{ \s* ["'] )
     | (?P<call> (?<![\w.-]) {NAME} \( )
     """,
@@ -35,7 +45,7 @@ class _Found(NamedTuple):
 
 
 def parse_action(text: str) -> Action:
-    """The action in a reply, as JSON or in call syntax. Raises ValueError if there is none. Nothing is evaluated.
+    """The action in a reply, as JSON, a call or XML. Raises ValueError if there is none. Nothing is evaluated.
 
     Reasoning in `<think>` is passed over. The first action in `<tool_call>` or `<action>` wins, or else the first
     after `Action:`, or else the last one. Positional arguments are listed under `args`.
@@ -79,6 +89,15 @@ def _scan(text: str) -> Iterator[_Found | str]:
             label = None
         elif kind in _LABELS:
             label = _LABELS[kind]
+        elif kind == "function":
+            function = read_function(text, mark.start())
+            if function:
+                arguments = {key: parameter_value(written) for key, written in function.parameters.items()}
+                yield _Found(_UNLABELLED if label is None else label, Action(function.name.lower(), arguments))
+                position, label = function.end, None
+            elif label is not None:
+                yield _Found(label, None)
+                label = None
         else:
             start = mark.start(kind)
             end = closing(text, start if kind == "object" else position - 1)
