@@ -37,7 +37,7 @@ lint: install
 	$(BIN)/mypy
 
 pins: | $(UV)  ## resolves the pin files again after a change to pyproject.toml
-	$(COMPILE) --extra vllm --extra maxtext --override requirements/overrides.txt --python-platform x86_64-manylinux_2_35 -o requirements/vllm.txt
+	$(COMPILE) --group dev-full --extra vllm --extra maxtext --override requirements/overrides.txt --python-platform x86_64-manylinux_2_35 -o requirements/vllm.txt
 	$(COMPILE) --universal --constraint requirements/vllm.txt -o requirements/base.txt
 
 .venv/.base: requirements/base.txt pyproject.toml | $(UV)

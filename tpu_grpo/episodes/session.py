@@ -1,11 +1,14 @@
 """One episode's way to the model. Environments and outside agents both play through it."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from tpu_grpo.episodes.transcript import Limits, Transcript, Turn
+from tpu_grpo.episodes.continuation import Continuations, Conversation, text_after
+from tpu_grpo.episodes.transcript import Limits, Transcript, Turn, ids_through
+from tpu_grpo.errors import InputError
 from tpu_grpo.records import Message, StopReason, Task
 from tpu_grpo.rollout.requests import Sample
 from tpu_grpo.tasks.prompts import PromptBuilder
@@ -55,6 +58,7 @@ class Session:
         self.messages: list[Message] = []
         """The conversation up to the last reply."""
         self._sample = sample
+        self._continuations = Continuations(prompts)
         self._one_call = threading.Lock()  # a call's limit depends on what the calls before it used
         self._cleanups: list[Callable[[], Any]] | None = []
         self._cleanup_lock = threading.Lock()
@@ -67,19 +71,23 @@ class Session:
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
     ) -> Reply:
-        """Replies to a whole conversation. Where its text continues an earlier call's, so do its ids."""
+        """Replies to a whole conversation. Where it continues an earlier call's, so do its ids."""
         with self._one_call:
-            text = self.prompts.render(messages, tools)
-            parent = self.transcript.continued_by(text)
-            return self._turn(parent, text[len(parent.text) if parent else 0 :], messages, max_tokens, stop)
+            asked = Conversation(list(messages), list(tools or ()), self.prompts.render(messages, tools))
+            parent, added = self._continuations.find(asked)
+            reply = self._turn(parent, added, messages, max_tokens, stop)
+            if reply.tokens:
+                self._continuations.remember(self.transcript.turns[-1], asked)
+            return reply
 
     def follow(self, observation: Message) -> Reply:
         """Replies to one more message. The ids grow even where the template would rewrite earlier turns."""
         with self._one_call:
             last = self.transcript.turns[-1]
-            ending = self.prompts.decode(last.sample.tokens[-1:].tolist()) if last.sample.has_stop_token else ""
-            glue = self.prompts.after_reply(self.messages[:-1], observation).removeprefix(ending)
-            return self._turn(last, glue, [*self.messages, observation], None, ())
+            added = text_after(self.prompts, last, self.messages[:-1], [observation])
+            if added is None:
+                raise InputError("The model's chat template drops earlier replies, so it cannot hold a conversation.")
+            return self._turn(last, added, [*self.messages, observation], None, ())
 
     def on_end(self, cleanup: Callable[[], Any]) -> None:
         """Calls it once when the episode ends, also while the player hangs, and at once if it has ended."""
@@ -90,25 +98,27 @@ class Session:
         cleanup()
 
     def end(self) -> None:
-        """Runs the clean-ups that `on_end` collected, the last first."""
+        """Runs the clean-ups that `on_end` collected, the last first, and all of them even if one raises."""
         with self._cleanup_lock:
             cleanups, self._cleanups = self._cleanups or [], None
-        for cleanup in reversed(cleanups):
-            cleanup()
+        with contextlib.ExitStack() as stack:
+            for cleanup in cleanups:
+                stack.callback(cleanup)
 
     def _turn(
         self, parent: Turn | None, added: str, messages: Sequence[Message], max_tokens: int | None, stop: Sequence[str]
     ) -> Reply:
-        prompt = (parent.ids if parent else []) + self.prompts.encode_text(added)
+        added_ids = self.prompts.encode_text(added)
+        prompt = ids_through(parent)
+        prompt += added_ids
         if not prompt:
             raise EpisodeFailed("the prompt has no tokens")
-        room = self.transcript.room(prompt)
+        room = self.transcript.room(parent, added_ids)
         if room < 1 or self.transcript.exhausted:
             self.transcript.exhausted = True
             return Reply("", "length", prompt)
         sample, text = self._cut(self._sample(prompt, min(room, max_tokens or room)), stop)
-        whole = (parent.text if parent else "") + added + self.prompts.decode(sample.tokens.tolist())
-        self.transcript.add(Turn(parent, prompt, sample, whole))
+        self.transcript.add(Turn(parent, added_ids, sample))
         self.messages = [*messages, {"role": "assistant", "content": text}]
         return Reply(text, sample.stop_reason, prompt, sample.tokens.tolist(), sample.logprobs.tolist())
 

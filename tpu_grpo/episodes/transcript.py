@@ -1,10 +1,12 @@
 """An episode's token ids and its budget. Ids only grow: a sampled id is never decoded and encoded again."""
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from tpu_grpo.records import Trajectory, common_prefix
+from tpu_grpo.records import Trajectory
 from tpu_grpo.rollout.requests import Sample
 
 
@@ -21,60 +23,84 @@ class Limits:
 
 @dataclass(frozen=True, eq=False)
 class Turn:
-    """One call of the model: its whole prompt, and what was sampled."""
+    """One call of the model. Its prompt is all the ids of its parent, and then `added`."""
 
-    parent: "Turn | None"  # the turn whose ids this one's prompt extends
-    prompt: list[int]
+    parent: "Turn | None" = field(repr=False)
+    added: list[int]
     sample: Sample
-    text: str  # of the prompt and the sample, by which a later prompt is recognised as a continuation
 
-    @property
+    @functools.cached_property
     def ids(self) -> list[int]:
-        """The prompt and the sample."""
-        return self.prompt + self.sample.tokens.tolist()
+        """The turn's own ids: `added`, and the sample."""
+        return self.added + self.sample.tokens.tolist()
+
+
+def lineage(turn: Turn | None) -> list[Turn]:
+    """The turn and all that it continues, the earliest first."""
+    turns = []
+    while turn:
+        turns.append(turn)
+        turn = turn.parent
+    return turns[::-1]
+
+
+def ids_through(turn: Turn | None) -> list[int]:
+    """Every id up to the end of this turn's sample, in a new list."""
+    ids: list[int] = []
+    for each in lineage(turn):
+        ids += each.ids
+    return ids
 
 
 class Transcript:
     """A tree of turns. Its size is its number of distinct tokens, which is what it takes of a packed row."""
 
     def __init__(self, limits: Limits) -> None:
-        self._limits, self._size = limits, 0
+        self._limits = limits
+        # A trie with a numbered node for each distinct token. A turn is looked up from where its parent ends,
+        # so it costs only its own tokens.
+        self._nodes: dict[tuple[int, int], int] = {}  # by the node before it and its id
+        self._ends: dict[Turn | None, int] = {None: 0}
         self.turns: list[Turn] = []
         self.exhausted = False
 
-    def room(self, prompt: list[int]) -> int:
-        """How many tokens may be sampled after this prompt. Below 1, the prompt itself does not fit."""
-        limits, size = self._limits, self._size + self._new_tokens(prompt)
-        spent = size - len(self.turns[0].prompt if self.turns else prompt)
+    def room(self, parent: Turn | None, added: Sequence[int]) -> int:
+        """How many tokens may be sampled after the parent's ids and `added`. Below 1, that prompt does not fit."""
+        limits, size = self._limits, len(self._nodes) + self._new_tokens(parent, added)
+        spent = size - len(self.turns[0].added if self.turns else added)
         return min(limits.budget - spent, limits.context - size, limits.turn or limits.budget)
-
-    def continued_by(self, text: str) -> Turn | None:
-        """The longest turn whose text starts this prompt's, if any."""
-        return max((t for t in self.turns if text.startswith(t.text)), key=lambda t: len(t.text), default=None)
 
     def add(self, turn: Turn) -> None:
         """Records a turn, and counts its new tokens against the limits."""
-        self._size += self._new_tokens(turn.prompt) + len(turn.sample.tokens)
+        node = self._ends[turn.parent]
+        for token in turn.ids:
+            node = self._nodes.setdefault((node, token), len(self._nodes) + 1)
+        self._ends[turn] = node
         self.turns.append(turn)
 
     def trajectories(self, policy_version: int) -> tuple[Trajectory, ...]:
         """One a branch. A turn that several branches share is trained on in the first."""
         parents, trained, found = {turn.parent for turn in self.turns}, set(), []
         for leaf in (turn for turn in self.turns if turn not in parents):
-            tokens = np.array(leaf.ids, np.int32)
+            tokens = np.array(ids_through(leaf), np.int32)
             sampled, logprobs = np.zeros(len(tokens), bool), np.zeros(len(tokens), np.float32)
-            turn: Turn | None = leaf
-            while turn and turn not in trained:
-                span = slice(len(turn.prompt), len(turn.prompt) + len(turn.sample.tokens))
-                sampled[span], logprobs[span] = True, turn.sample.logprobs
-                trained.add(turn)
-                turn = turn.parent
+            start = 0
+            for turn in lineage(leaf):
+                if turn not in trained:
+                    span = slice(start + len(turn.added), start + len(turn.ids))
+                    sampled[span], logprobs[span] = True, turn.sample.logprobs
+                    trained.add(turn)
+                start += len(turn.ids)
             ran_out = self.exhausted and leaf is self.turns[-1]
             found.append(
                 Trajectory(tokens, sampled, logprobs, "length" if ran_out else leaf.sample.stop_reason, policy_version)
             )
         return tuple(found)
 
-    def _new_tokens(self, prompt: list[int]) -> int:
-        ids = np.array(prompt, np.int32)
-        return len(ids) - max((common_prefix(ids, np.array(turn.ids, np.int32)) for turn in self.turns), default=0)
+    def _new_tokens(self, parent: Turn | None, added: Sequence[int]) -> int:
+        node = self._ends[parent]
+        for known, token in enumerate(added):
+            if (node, token) not in self._nodes:
+                return len(added) - known
+            node = self._nodes[node, token]
+        return 0

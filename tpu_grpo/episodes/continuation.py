@@ -1,0 +1,107 @@
+"""Which earlier turn a conversation continues, and what text it adds to that turn's ids."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tpu_grpo.episodes.transcript import Turn, lineage
+from tpu_grpo.records import Message
+from tpu_grpo.tasks.prompts import PromptBuilder
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """What one call sends. `text` is what the chat template makes of it."""
+
+    messages: list[Message]
+    tools: list[Any]
+    text: str
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    turn: Turn
+    asked: Conversation
+    reply: str
+    ending: str  # the stop token, if the reply has one
+    words: str  # of the reply
+
+
+class Continuations:
+    """Remembers what each turn of an episode was asked and what it replied."""
+
+    def __init__(self, prompts: PromptBuilder) -> None:
+        self._prompts = prompts
+        self._exchanges: dict[Turn, _Exchange] = {}
+
+    def remember(self, turn: Turn, asked: Conversation) -> None:
+        """Lets later conversations continue this turn."""
+        reply = self._prompts.decode(turn.sample.text_tokens)
+        self._exchanges[turn] = _Exchange(turn, asked, reply, _ending(self._prompts, turn), _words(reply))
+
+    def find(self, asked: Conversation) -> tuple[Turn | None, str]:
+        """The furthest turn that the conversation continues, and the text after it. With none, the whole text.
+
+        It continues a turn if its text starts with that turn's, or if it sends that turn's messages and reply back.
+        A template often writes a past reply in another way than it was sampled, which is no change by the agent.
+        """
+        for earlier in sorted(self._exchanges.values(), key=lambda each: _closeness(each, asked), reverse=True):
+            start, tail = len(earlier.asked.text), earlier.reply + earlier.ending
+            if asked.text.startswith(tail, start) and asked.text.startswith(earlier.asked.text):
+                return earlier.turn, asked.text[start + len(tail) :]
+            if _sends_back(asked, earlier) and self._shows_replies(asked.text, earlier.turn):
+                before, after = earlier.asked.messages, asked.messages[len(earlier.asked.messages) + 1 :]
+                added = text_after(self._prompts, earlier.turn, before, after, asked.tools)
+                if added is not None:
+                    return earlier.turn, added
+        return None, asked.text
+
+    def _shows_replies(self, text: str, last: Turn) -> bool:
+        """False where the template drops reasoning: the agent's model is then meant not to see it."""
+        shown, position = _words(text), 0
+        for turn in lineage(last):
+            words = self._exchanges[turn].words
+            position = shown.find(words, position)
+            if position < 0:
+                return False
+            position += len(words)
+        return True
+
+
+def text_after(
+    prompts: PromptBuilder, turn: Turn, before: Sequence[Message], after: Sequence[Message], tools: Sequence[Any] = ()
+) -> str | None:
+    """The text from the end of a turn's sample to the start of the next, where its reply stands between these messages.
+
+    None if the template leaves that reply out.
+    """
+    mark = f"reply{uuid.uuid4().hex}"
+    _, found, rest = prompts.render([*before, {"role": "assistant", "content": mark}, *after], tools).rpartition(mark)
+    return rest.removeprefix(_ending(prompts, turn)) if found else None
+
+
+def _ending(prompts: PromptBuilder, turn: Turn) -> str:
+    return prompts.decode(turn.sample.tokens[-1:].tolist()) if turn.sample.has_stop_token else ""
+
+
+def _closeness(earlier: _Exchange, asked: Conversation) -> tuple[int, bool, int]:
+    """Further along is closer. Among the choices of one call, so is the one that came back to the letter."""
+    place = len(earlier.asked.messages)
+    verbatim = place < len(asked.messages) and asked.messages[place].get("content") == earlier.reply
+    return place, verbatim, len(earlier.asked.text) + len(earlier.reply)
+
+
+def _sends_back(asked: Conversation, earlier: _Exchange) -> bool:
+    place = len(earlier.asked.messages)
+    if place >= len(asked.messages):
+        return False
+    reply = asked.messages[place]
+    if reply["role"] != "assistant" or reply.get("tool_calls") or reply["content"].strip() != earlier.reply.strip():
+        return False
+    return asked.tools == earlier.asked.tools and asked.messages[:place] == earlier.asked.messages
+
+
+def _words(text: str) -> str:
+    """Without the spacing and the think tags, which templates add and remove as they see fit."""
+    return "".join(text.replace("<think>", "").replace("</think>", "").split())
