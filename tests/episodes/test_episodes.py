@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import sys
 import threading
 import time
 
@@ -253,6 +254,55 @@ def test_a_failed_episode_is_unscored_counted_and_closed(fault, message):
     assert group_metrics(groups)["episodes/failed"] == 1
     with pytest.raises(RunError, match=f"1 of 2 episodes failed.*task '1'.*{message}"):
         play(env, "x", "episode.timeout=1", prompts="QR")
+
+
+async def _raising_close(_):
+    raise OSError("gone")
+
+
+@pytest.mark.parametrize(
+    ("close", "cause"),
+    [
+        (lambda _: 1 / 0, "ZeroDivisionError"),
+        (lambda _: sys.exit(3), "SystemExit"),
+        (_raising_close, "OSError"),
+        (lambda _: time.sleep(5), "longer than 0.5 s"),
+        (lambda _: asyncio.sleep(5), "longer than 0.5 s"),
+    ],
+)
+def test_a_close_that_raises_or_hangs_leaves_the_reward_and_warns(capsys, close, cause):
+    env = environment(lambda env, _: ("o", 1, env.turn > int(env.task["id"]), {}))
+    env.close = close
+    episodes, *_ = play(env, "x", "episode.timeout=0.5", prompts="QR")
+    assert [(episode.reward, episode.error) for episode in episodes] == [(1, None), (2, None)]
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "close() failed in 2 of 2 episodes" in warning and cause in warning
+
+
+def test_a_slow_close_holds_up_no_round_and_is_waited_for(capsys):
+    last_step, closed = threading.Event(), []
+
+    def step(env, _):
+        if env.turn == 2:
+            last_step.set()
+        return "o", 1, env.turn > int(env.task["id"]), {}
+
+    def close(_):
+        in_time = last_step.wait(5)
+        time.sleep(0.1)
+        closed.append(in_time)
+
+    env = environment(step)
+    env.close = close
+    play(env, "x", prompts="QR")
+    assert closed == [True, True] and not capsys.readouterr().err
+
+
+def test_a_close_that_raises_does_not_hide_why_an_episode_failed():
+    env = environment(lambda *_: {}["first"])
+    env.close = lambda _: 1 / 0
+    with pytest.raises(RunError, match="KeyError"):
+        play(env, "x")
 
 
 def test_an_async_environment_keeps_one_event_loop():

@@ -9,6 +9,7 @@ from tpu_grpo.episodes.transcript import Limits
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
 from tpu_grpo.rollout.requests import Sample
+from tpu_grpo.system import terminal
 from tpu_grpo.system.user_code import describe_exception
 from tpu_grpo.tasks.prompts import PromptBuilder
 
@@ -23,6 +24,7 @@ class LiveEpisode:
         self.call: tuple[list[int], int] | None = None  # the prompt and the limit that await a sample
         self.outcome: Outcome | None = None
         self.error: str | None = None
+        self.close_error: str | None = None  # it does not change the outcome
         self._changed = changed
         self._answer: Sample | None = None
 
@@ -32,21 +34,27 @@ class LiveEpisode:
         return self.outcome is not None or self.error is not None
 
     def play(self, player: Player) -> None:
-        """The episode's thread: plays to the end, and records the outcome or the error."""
+        """The episode's thread: plays to the end, records the outcome or the error, and only then cleans up."""
         outcome = error = None
         try:
-            try:
-                outcome = player.play(self.session)
-            finally:
-                self.session.end()
+            outcome = player.play(self.session)
         except (EpisodeFailed, InputError) as failure:
-            outcome, error = None, str(failure)
+            error = str(failure)
         except BaseException as failure:  # The user's code, on a thread where nothing else would report it.
-            outcome, error = None, f"it raised {describe_exception(failure)}"
+            error = f"it raised {describe_exception(failure)}"
         with self._changed:
             if not self.over:
                 self.outcome, self.error = outcome, error
             self._changed.notify_all()
+        self.close()
+
+    def close(self) -> None:
+        """Runs the session's clean-ups, and notes what they raise."""
+        try:
+            self.session.end()
+        except BaseException as failure:  # The user's code again.
+            with self._changed:
+                self.close_error = f"it raised {describe_exception(failure)}"
 
     def deliver(self, sample: Sample) -> None:
         """Answers the waiting call."""
@@ -71,25 +79,29 @@ def play_all(
 ) -> list[LiveEpisode]:
     """Plays one episode of each task to its end. `timeout` is for each stretch between two model calls.
 
-    A round is sampled when every live episode is waiting, so that its batch never depends on timing.
+    A round is sampled when every live episode is waiting, so that its batch never depends on timing. No round
+    waits for a clean-up, but the return does, for up to `timeout`: the next episodes may need what it releases.
     """
     changed = threading.Condition()
     episodes = [LiveEpisode(task, prompts, limits, changed) for task in tasks]
-    closers: list[threading.Thread] = []
+    players = {episode: threading.Thread(target=episode.play, args=(player,), daemon=True) for episode in episodes}
+    closers: dict[LiveEpisode, threading.Thread] = {}  # of abandoned episodes, whose own threads may hang
 
     def abandon(stuck: Sequence[LiveEpisode], reason: str) -> None:
         for episode in stuck:
             episode.error = reason
-            closers.append(threading.Thread(target=episode.session.end, daemon=True))
-            closers[-1].start()
+            del players[episode]
+            closers[episode] = threading.Thread(target=episode.close, daemon=True)
+            closers[episode].start()
         changed.notify_all()
 
     def busy() -> list[LiveEpisode]:
         return [episode for episode in episodes if not episode.over and episode.call is None]
 
+    patience = _CLEANUP_SECONDS  # a run that is stopping does not wait long
     try:
-        for episode in episodes:
-            threading.Thread(target=episode.play, args=(player,), daemon=True).start()
+        for thread in players.values():
+            thread.start()
         turn = 0
         while True:
             with changed:
@@ -97,6 +109,7 @@ def play_all(
                 abandon(busy(), f"it took longer than episode.timeout ({timeout:g} s)")
                 calls = {i: episode.call for i, episode in enumerate(episodes) if episode.call and not episode.over}
             if not calls:
+                patience = timeout
                 return episodes
             samples = sample(calls, turn)
             with changed:
@@ -107,6 +120,20 @@ def play_all(
     finally:
         with changed:
             abandon([episode for episode in episodes if not episode.over], "the run stopped")
-        deadline = time.monotonic() + _CLEANUP_SECONDS
-        for closer in closers:
-            closer.join(max(deadline - time.monotonic(), 0))
+        faults = _await_closing(players, patience) + _await_closing(closers, _CLEANUP_SECONDS)
+        if faults:
+            terminal.warn(
+                f"close() failed in {len(faults)} of {len(episodes)} episodes. That changes no reward, but what they "
+                f"held may not be released. The first was of {faults[0]}"
+            )
+
+
+def _await_closing(threads: dict[LiveEpisode, threading.Thread], seconds: float) -> list[str]:
+    """Waits for the threads that close these episodes. Returns what went wrong, one text an episode."""
+    deadline, faults = time.monotonic() + min(seconds, threading.TIMEOUT_MAX), []
+    for episode, thread in threads.items():
+        thread.join(max(deadline - time.monotonic(), 0))
+        fault = f"it took longer than {seconds:g} s" if thread.is_alive() else episode.close_error
+        if fault:
+            faults.append(f"task {episode.session.task.id!r}: {fault}")
+    return faults
