@@ -1,20 +1,20 @@
 """What can be known about a run without its weights. No JAX."""
 
 import contextlib
+import math
 import os
 from collections.abc import Sequence
 from glob import glob
+from typing import Any
 
 import numpy as np
 
 from tpu_grpo.config.schema import Config, Model
-from tpu_grpo.episodes.driver import play_all
+from tpu_grpo.episodes.rehearsal import longest_addition, rehearse
 from tpu_grpo.episodes.session import Player
-from tpu_grpo.episodes.transcript import Limits
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
 from tpu_grpo.rewards.calling import RewardCaller
-from tpu_grpo.rollout.requests import Sample
 from tpu_grpo.system import terminal
 from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.preparing import ReadyTask
@@ -23,6 +23,7 @@ from tpu_grpo.trainer.data import usable_eval_tasks
 from tpu_grpo.trainer.inputs import load_inputs
 
 _TRIED_TASKS = 4
+_UNRELATED = "I do not know."
 _OWN_ANSWER = "the row's own answer"
 
 
@@ -32,41 +33,59 @@ def check(config: Config) -> None:
         tasks, prompts = inputs.tasks, inputs.prompts
         eval_tasks = usable_eval_tasks(inputs.eval_tasks, tasks, inputs.preparer)
         terminal.say(f"{len(tasks):,} training tasks and {len(eval_tasks):,} held-out ones.")
-        terminal.say(f"The first prompt, as the model sees it:\n{prompts.describe(tasks[0])}")
-        if config.episode.environment and inputs.player:
-            limits = Limits(config.rollout.max_completion_tokens, config.rollout.total_tokens)
-            _show_opening(inputs.player, tasks[0], prompts, limits, config.episode.timeout)
-        _show_lengths([len(prompts.encode(task)) for task in tasks], config.rollout.max_prompt_tokens)
+        first = [ReadyTask(task, prompts.encode(task)) for task in tasks[:_TRIED_TASKS]]
+        # Decoded from the ids, so that whatever the tokenizer loses is missing here too.
+        terminal.say(f"The first prompt, as the model sees it:\n{terminal.quoted(prompts.decode(first[0].prompt))}")
+        tried = [ready.task for ready in inputs.preparer.hooked(first, History(1), ())]
+        added = _try_player(inputs.player, tried, prompts, config) if inputs.player else 0
+        _show_lengths([len(prompts.encode(task)) for task in tasks], added, config.rollout.max_prompt_tokens)
         for column, ids in inputs.rewards.gaps(tasks).items():
             terminal.warn(f"{len(ids):,} tasks have no {column!r}, which a reward reads. The first is {ids[0]!r}.")
         _warn_of_missing_weights(config.model)
-        first = [ReadyTask(task, prompts.encode(task)) for task in tasks[:_TRIED_TASKS]]
-        tried = [ready.task for ready in inputs.preparer.hooked(first, History(1), ())]
         if config.rewards:
             _try_rewards(inputs.rewards, tried, config.episode.played)
 
 
-def _show_opening(player: Player, task: Task, prompts: PromptBuilder, limits: Limits, timeout: float) -> None:
-    """Plays up to the first call of the model."""
-    openings = []
-
-    def stop_at_first_call(calls: dict[int, tuple[list[int], int]], _: int) -> list[Sample]:
-        prompt, _limit = calls[0]
-        openings.append(prompt)
-        raise StopIteration
-
-    with contextlib.suppress(StopIteration):
-        (episode,) = play_all(player, [task], prompts, limits, timeout, stop_at_first_call)
-        raise InputError(f"The environment failed on task {task.id!r}: {episode.error}")
+def _try_player(player: Player, tasks: Sequence[Task], prompts: PromptBuilder, config: Config) -> int:
+    """Starts some episodes, and shows a first prompt. Returns how many tokens the player adds to a task's own."""
+    if config.episode.environment:
+        name, addition, reply, tasks = "environment", "first observation", None, tasks[:1]
+    else:
+        name, addition, reply = "agent", "own messages and tools", _UNRELATED
+    rehearsals = [rehearse(player, task, prompts, config.episode.timeout, reply) for task in tasks]
+    openings = [each.opening for each in rehearsals if each.opening]
+    failed = [each for each in rehearsals if each.error]
+    if not openings:
+        raise InputError(f"The {name} failed on task {failed[0].task.id!r}: {failed[0].error}")
     text = terminal.quoted(prompts.decode(openings[0]))
-    terminal.say(f"With the environment's first observation, that is {len(openings[0])} tokens:\n{text}")
+    terminal.say(f"With the {name}'s {addition}, that is {len(openings[0])} tokens:\n{text}")
+    shortest = min(map(len, openings))
+    if shortest >= config.rollout.total_tokens:
+        raise InputError(
+            f"With the {name}'s {addition}, a first prompt of {shortest} tokens leaves no room for a reply. "
+            f"Raise rollout.max_prompt_tokens ({config.rollout.max_prompt_tokens})."
+        )
+    if failed:  # no error, since it may need a better reply, or another task
+        terminal.warn(
+            f"The {name} failed on {len(failed)} of {len(tasks)} tasks, with {reply!r} for the model's reply. "
+            f"The first was {failed[0].task.id!r}: {failed[0].error}"
+        )
+    return longest_addition(rehearsals, prompts)
 
 
-def _show_lengths(lengths: Sequence[int], limit: int) -> None:
+def _show_lengths(own: Sequence[int], added: int, limit: int) -> None:
+    """A task is passed over for the length of its `own` prompt, before a player has added anything."""
+    lengths = [length + added for length in own]
     percentiles = ", ".join(f"p{p} {np.percentile(lengths, p, method='higher')}" for p in (50, 90, 95, 99))
     terminal.say(f"Prompt tokens: min {min(lengths)}, {percentiles}, max {max(lengths)}.")
-    too_long = sum(length > limit for length in lengths)
+    too_long = sum(length > limit for length in own)
     terminal.say(f"{too_long:,} prompts exceed rollout.max_prompt_tokens ({limit}), and would be passed over.")
+    pushed_over = sum(length > limit for length in lengths) - too_long
+    if pushed_over:
+        terminal.warn(
+            f"{pushed_over:,} prompts exceed rollout.max_prompt_tokens ({limit}) with the {added:,} tokens that an "
+            "episode adds. The excess comes out of their replies' budget, so raise that limit."
+        )
 
 
 def _warn_of_missing_weights(model: Model) -> None:
@@ -75,9 +94,9 @@ def _warn_of_missing_weights(model: Model) -> None:
 
 
 def _try_rewards(rewards: RewardCaller, tasks: Sequence[Task], played: bool) -> None:
-    completions = {"an empty completion": [""] * len(tasks), "an unrelated one": ["I do not know."] * len(tasks)}
+    completions = {"an empty completion": [""] * len(tasks), "an unrelated one": [_UNRELATED] * len(tasks)}
     if all(task.columns.get("answer") is not None for task in tasks):
-        completions[_OWN_ANSWER] = [str(task.columns["answer"]) for task in tasks]
+        completions[_OWN_ANSWER] = [_own_answer(rewards, task, played) for task in tasks]
     terminal.say(f"Rewards on the first {len(tasks)} tasks:")
     for label, texts in completions.items():
         shown = list(map(_as_played, tasks, texts)) if played else tasks
@@ -90,6 +109,24 @@ def _try_rewards(rewards: RewardCaller, tasks: Sequence[Task], played: bool) -> 
         terminal.warn("No reward function gave these tasks a score. Check the columns that they read.")
     elif _OWN_ANSWER in completions and all(score.total == 0 for score in scores):
         terminal.warn("Even the rows' own answers score 0. Check that the rewards suit this data.")
+
+
+def _own_answer(rewards: RewardCaller, task: Task, played: bool) -> str:
+    """The row's answer as a completion. A list may hold alternatives or be the answer itself: the rewards decide."""
+    answer = task.columns["answer"]
+    if not isinstance(answer, list | tuple):
+        return str(answer)
+    texts = [*_alternatives(answer)[:1], str(answer)]
+    scores = rewards.score([_as_played(task, text) if played else task for text in texts], texts)
+    totals = [score.total or 0.0 for score in scores]
+    return texts[totals.index(max(totals))]
+
+
+def _alternatives(answer: Any) -> list[str]:
+    if isinstance(answer, list | tuple):
+        return [text for each in answer for text in _alternatives(each)]
+    missing = answer is None or (isinstance(answer, float) and math.isnan(answer)) or not str(answer).strip()
+    return [] if missing else [str(answer).strip()]
 
 
 def _as_played(task: Task, reply: str) -> Task:
