@@ -1,6 +1,7 @@
 """The `tpu-grpo` command: picks a command, runs it, and turns its failure into one message and an exit status."""
 
 import argparse
+import faulthandler
 from collections.abc import Sequence
 
 import tpu_grpo
@@ -25,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command in `argv`, by default the process's own arguments, and returns its exit status."""
     arguments = _parse(argv)
     quiet.quiet_libraries(arguments.verbose)
+    if not faulthandler.is_enabled():  # a crash in native code then names the Python function that called it
+        faulthandler.enable(file=2, all_threads=False)
     try:
         with memory_explained():
             _COMMANDS[arguments.command].run(arguments)

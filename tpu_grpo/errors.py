@@ -1,11 +1,23 @@
 """The failures that the commands report as one message, without a traceback."""
 
 import contextlib
+import errno
 import re
 from collections.abc import Iterator
 
-_PASSING_STATUS = re.compile(r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED)\b")  # TensorStore's
-_PASSING_TYPES = {"ConnectionError", "TimeoutError", "TransportError", "ClientConnectionError"}
+_BUSY = "(UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED)"
+_PASSING_STATUS = re.compile(rf"\b{_BUSY}:|StatusCode\.{_BUSY}")  # as TensorStore and gRPC write it
+# By name, so that none of these libraries need be imported.
+_PASSING_TYPES = {
+    *("ConnectionError", "TimeoutError", "gaierror", "IncompleteRead"),  # Python, and so urllib
+    "TransportError",  # httpx
+    *("Timeout", "ChunkedEncodingError", "MaxRetryError"),  # requests
+    "APIConnectionError",  # openai
+    *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
+}
+_LASTING_TYPES = {"OfflineModeIsEnabled", "UnsupportedProtocol", "LocalProtocolError"}  # subclasses of those
+_NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
+_BUGS = (ArithmeticError, AttributeError, LookupError, NameError, TypeError)
 
 
 class InputError(ValueError):
@@ -35,18 +47,43 @@ def memory_explained() -> Iterator[None]:
 
 
 def may_pass(error: BaseException) -> bool:
-    """Whether the network or a busy server caused it. Then a retry may help, so it is no InputError."""
-    # By name: each library has its own types, and wraps those of the next.
-    kinds = {kind.__name__ for kind in type(error).__mro__}
-    if "OfflineModeIsEnabled" in kinds:
-        return False
-    status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
-    if isinstance(status, int) and (status in (408, 429) or status >= 500):
-        return True
-    cause = error.__cause__ or error.__context__
-    return bool(kinds & _PASSING_TYPES or _PASSING_STATUS.search(str(error)) or (cause and may_pass(cause)))
+    """Whether the network or a busy server caused it, or all of a group. Then a retry may help: it is no InputError."""
+    passing = False
+    for link in _causes(error):
+        if isinstance(link, BaseExceptionGroup):
+            return passing or all(map(may_pass, link.exceptions))
+        kinds = {kind.__name__ for kind in type(link).__mro__}
+        if kinds & _LASTING_TYPES:
+            return False
+        status = _http_status(link)
+        if status:
+            return passing or status in (408, 429) or status >= 500
+        if kinds & _PASSING_TYPES or getattr(link, "errno", None) in _NO_ROUTE or _PASSING_STATUS.search(str(link)):
+            passing = True
+    return passing
 
 
 def classified(error: BaseException, message: str) -> Exception:
-    """The error to raise for a failed read."""
+    """The error to raise for a failed read, or a failure of the user's code."""
     return RunError(f"{message} The fault may pass, so try again.") if may_pass(error) else InputError(message)
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """The error, and those that it wraps. A bug in an `except` block wraps nothing."""
+    chain = [error]
+    while True:
+        last = chain[-1]
+        cause = last.__cause__ or (None if isinstance(last, _BUGS) else last.__context__)
+        if cause is None or cause in chain:
+            return chain
+        chain.append(cause)
+
+
+def _http_status(error: BaseException) -> int | None:
+    """httpx, requests and openai keep it on the response; aiohttp and urllib on the error."""
+    for holder in (getattr(error, "response", None), error):
+        for name in ("status_code", "status", "code"):
+            status = getattr(holder, name, None)
+            if isinstance(status, int) and 400 <= status < 600:
+                return status
+    return None

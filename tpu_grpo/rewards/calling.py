@@ -9,13 +9,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
-from tpu_grpo.errors import InputError, RunError
+import tenacity
+
+from tpu_grpo.errors import InputError, RunError, may_pass
 from tpu_grpo.records import Task
 from tpu_grpo.rewards.functions import SAMPLE_INPUTS, RewardFunction
+from tpu_grpo.system import terminal
 from tpu_grpo.system.time_limit import Runner, TimeLimitReached
 from tpu_grpo.system.user_code import describe_exception
 
 type _Samples = Sequence[tuple[Task, str]]
+
+# Waits of 1, 2, 4 ... 64 seconds, which outlast a rate limit that is counted by the minute.
+_ATTEMPTS = 8
+_BACK_OFF = tenacity.wait_exponential()
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +38,7 @@ class _CallFailed(Exception):
 
 
 class RewardCaller:
-    """Calls each reward function once a batch, giving each call `timeout` seconds."""
+    """Calls each reward function once a batch, giving each call `timeout` seconds. It retries a passing fault."""
 
     def __init__(self, rewards: Sequence[RewardFunction], timeout: float | None) -> None:
         names = [reward.name for reward in rewards]
@@ -42,6 +49,7 @@ class RewardCaller:
         self._rewards = tuple(rewards)
         self._timeout = None if timeout == math.inf else timeout
         self._runner = Runner()
+        self._retries = 0
         # Keyword to column. Kept between batches, since a rare column is absent from many of them.
         self._columns: dict[str, str] = {}
 
@@ -71,6 +79,11 @@ class RewardCaller:
         values = [self._score_with(reward, samples) for reward in self._rewards]
         return [self._combine([column[i] for column in values]) for i in range(len(samples))]
 
+    def take_retries(self) -> int:
+        """How many calls were repeated after a passing fault, since this was last asked."""
+        retries, self._retries = self._retries, 0
+        return retries
+
     def close(self) -> None:
         """Ends the event loop of the async functions."""
         self._runner.close()
@@ -82,16 +95,37 @@ class RewardCaller:
 
     def _score_with(self, reward: RewardFunction, samples: _Samples) -> list[float | None]:
         try:
-            values = self._call(reward, samples, self._timeout)
+            values = self._call_patiently(reward, samples)
         except TimeLimitReached:
             raise RunError(self._too_slow(reward, self._find_hang(reward, samples))) from None
         except _CallFailed as failure:
+            if _is_passing(failure):
+                raise RunError(
+                    f"Reward {reward.name!r} failed {_ATTEMPTS} times in a row: it {failure}. "
+                    "Run the same command again when the service that it calls is back."
+                ) from failure.__cause__
             culprit, cause = self._find_failure(reward, samples, failure)
             raise InputError(
                 f"Reward {reward.name!r} failed on {_name_tasks(culprit)}: it {cause}. "
                 "It must return a list with one number, or None, for each completion."
             ) from cause.__cause__
         return [_as_float(value, reward, task) for value, (task, _) in zip(values, samples, strict=True)]
+
+    def _call_patiently(self, reward: RewardFunction, samples: _Samples) -> list[Any]:
+        def announce(state: tenacity.RetryCallState) -> None:
+            self._retries += 1
+            failure = state.outcome.exception() if state.outcome else None
+            text = f"Reward {reward.name!r} {failure}. Trying again in {state.upcoming_sleep:g} s."
+            terminal.warn(text, this_host_only=True)
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_passing),
+            wait=_BACK_OFF,
+            stop=tenacity.stop_after_attempt(_ATTEMPTS),
+            before_sleep=announce,
+            reraise=True,
+        )
+        return retrying(self._call, reward, samples, self._timeout)
 
     def _call(self, reward: RewardFunction, samples: _Samples, seconds: float | None) -> list[Any]:
         keywords = {key: self._values(source, samples) for key, source in reward.bind(self._columns).items()}
@@ -123,7 +157,7 @@ class RewardCaller:
     def _find_failure(
         self, reward: RewardFunction, samples: _Samples, failure: _CallFailed
     ) -> tuple[_Samples, _CallFailed]:
-        for group, seconds in self._retries(samples):
+        for group, seconds in self._task_by_task(samples):
             try:
                 self._call(reward, group, seconds)
             except _CallFailed as alone:
@@ -135,7 +169,7 @@ class RewardCaller:
         return samples, failure
 
     def _find_hang(self, reward: RewardFunction, samples: _Samples) -> _Samples:
-        for group, seconds in self._retries(samples):
+        for group, seconds in self._task_by_task(samples):
             try:
                 self._call(reward, group, seconds)
             except TimeLimitReached:
@@ -145,8 +179,8 @@ class RewardCaller:
                 continue
         return samples
 
-    def _retries(self, samples: _Samples) -> Iterator[tuple[_Samples, float | None]]:
-        """Each task's samples, with what is left of the one time limit that all the retries share."""
+    def _task_by_task(self, samples: _Samples) -> Iterator[tuple[_Samples, float | None]]:
+        """Each task's samples, with what is left of the one time limit that all these calls share."""
         groups: dict[str, list[tuple[Task, str]]] = {}
         for sample in samples:
             groups.setdefault(sample[0].id, []).append(sample)
@@ -162,6 +196,10 @@ class RewardCaller:
             f"Reward {reward.name!r} did not finish within {self._timeout or 0:g} s on "
             f"{_name_tasks(samples)}. Fix it if it hangs, or raise run.reward_timeout if it is slow."
         )
+
+
+def _is_passing(failure: BaseException) -> bool:
+    return isinstance(failure, _CallFailed) and failure.__cause__ is not None and may_pass(failure.__cause__)
 
 
 def _columns_of(tasks: Sequence[Task]) -> dict[str, str]:

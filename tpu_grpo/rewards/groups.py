@@ -19,6 +19,11 @@ def score_groups(rewards: RewardCaller, groups: Sequence[Group]) -> list[Group]:
     return scored
 
 
+def count_retries(rewards: RewardCaller) -> int:
+    """The calls that all hosts have repeated since the last count."""
+    return sum(hosts.gather(rewards.take_retries()))
+
+
 def _scores(rewards: RewardCaller, groups: Sequence[Group]) -> list[Score]:
     """One for each episode that did not fail."""
     sound = [(group.task, episode) for group in groups for episode in group.episodes if not episode.error]

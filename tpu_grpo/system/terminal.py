@@ -26,12 +26,12 @@ def say(text: str) -> None:
     console.print(printable(text))
 
 
-def warn(text: str) -> None:
+def warn(text: str, *, this_host_only: bool = False) -> None:
     """Prints a warning: to standard error, or above the progress bar on a terminal."""
-    if console.quiet:  # one of several processes, which all have the same warnings
+    if console.quiet and not this_host_only:  # one of several processes, which all have the same warnings
         return
     # A live progress bar redraws itself around its own console's lines only.
-    target = console if console.is_terminal else _errors
+    target = console if console.is_terminal and not console.quiet else _errors
     target.print(f"Warning: {printable(text)}", style="yellow")
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tpu_grpo.errors import InputError
+from tpu_grpo.errors import InputError, classified, may_pass
 
 
 def load_callable(
@@ -45,10 +45,14 @@ def load_callable(
 
 def describe_exception(error: BaseException, function: Callable[..., Any] | None = None) -> str:
     """The exception and where it came from, preferably the last line reached in the function's own file."""
+    while isinstance(error, BaseExceptionGroup):  # its own text only counts its members, of which a bug matters most
+        error = min(error.exceptions, key=may_pass)
     frames = traceback.extract_tb(error.__traceback__)
     code = getattr(inspect.unwrap(function), "__code__", None) if function else None
     own = [frame for frame in frames if code and frame.filename == code.co_filename]
     text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    if not frames:
+        return text
     frame = (own or frames)[-1]
     if frame.filename.startswith("<") or frame.filename == importlib.__file__:
         return text
@@ -72,9 +76,10 @@ def _import(location: str, subject: str) -> ModuleType:
     try:
         return _import_file(path, path.read_bytes()) if is_file else importlib.import_module(location)
     except (Exception, SystemExit) as error:  # Importing runs the user's code, which can raise anything.
-        raise InputError(
+        raise classified(
+            error,
             f"{subject}: importing {location} raised {describe_exception(error)}. "
-            "Correct the name or the code, or install what it needs."
+            "Correct the name or the code, or install what it needs.",
         ) from error
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_grpo.errors import InputError
+from tpu_grpo.errors import InputError, classified
 from tpu_grpo.records import Group, Task
 from tpu_grpo.system.user_code import describe_exception
 
@@ -107,7 +107,7 @@ class TaskHook:
             built = self._function(copy.deepcopy(task), history, random.Random(repr(seed)), **self._args)
         except Exception as error:  # The user's code.
             cause = describe_exception(error, self._function)
-            raise InputError(f"data.task_hook failed on task {task.id!r}: it raised {cause}.") from error
+            raise classified(error, f"data.task_hook failed on task {task.id!r}: it raised {cause}.") from error
         messages = built.messages if isinstance(built, Task) else None
         if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
             raise InputError(

@@ -1,7 +1,7 @@
 """The training loop."""
 
 from tpu_grpo.config.schema import Config
-from tpu_grpo.rewards.groups import score_groups
+from tpu_grpo.rewards.groups import count_retries, score_groups
 from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs.monitor import Monitor
 from tpu_grpo.system.stopwatch import Stopwatch
@@ -31,6 +31,7 @@ def run_steps(
             groups = parts.collector.collect(tasks, config.rl.num_generations, sampling, seed)
         with watch("reward"):
             groups = score_groups(parts.rewards, groups)
+            counts = {"prompts/too_long": too_long, "reward/retries": count_retries(parts.rewards)}
         parts.cluster.release_rollout_for_training()
         with watch("update"):
             advantages = parts.updater.advantages(groups)
@@ -39,6 +40,6 @@ def run_steps(
         with supervisor.finishing(step):
             with watch("sync"):
                 parts.cluster.sync_weights()
-            monitor.stepped(step, groups, metrics | watch.metrics() | {"prompts/too_long": too_long})
+            monitor.stepped(step, groups, metrics | watch.metrics() | counts)
             stream.remember(groups)
         monitor.evaluated(evaluations.run_if_due(step))

@@ -1,0 +1,175 @@
+"""A reward that calls a judge over HTTP, whose server is a real one on the loopback interface."""
+
+import asyncio
+import http.server
+import signal
+import socket
+import threading
+import time
+import urllib.request
+
+import aiohttp
+import httpx
+import openai
+import pytest
+import requests
+
+from tests import support
+from tpu_grpo import cli
+from tpu_grpo.errors import InputError, RunError, may_pass
+from tpu_grpo.records import Task
+from tpu_grpo.rewards.calling import RewardCaller
+from tpu_grpo.rewards.functions import RewardFunction
+from tpu_grpo.rewards.groups import count_retries
+from tpu_grpo.system import hosts, terminal
+from tpu_grpo.tasks.history import History, TaskHook
+
+TASKS = [Task(name, [{"role": "user", "content": "q"}]) for name in "ab"]
+PATIENCE = 0.5
+
+
+class Judge(http.server.BaseHTTPRequestHandler):
+    """Commits the server's next fault, and answers properly once there is none left."""
+
+    def do_GET(self):
+        fault = self.server.faults.pop(0) if self.server.faults else 200
+        if fault == "hang":
+            threading.Event().wait(2 * PATIENCE)
+        if fault in ("hang", "drop"):
+            return
+        self.send_response(200 if fault == "cut" else fault)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", "99" if fault == "cut" else "12")
+        self.end_headers()
+        self.wfile.write(b'{"data": []}')
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def judge(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that would have been slept."""
+    seconds = []
+    monkeypatch.setattr(time, "sleep", seconds.append)
+    return seconds
+
+
+async def by_aiohttp(url):
+    async with aiohttp.ClientSession(raise_for_status=True, timeout=aiohttp.ClientTimeout(PATIENCE)) as session:
+        response = await session.post(url)
+        await response.read()
+
+
+async def in_a_task_group(url):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(by_aiohttp(url))
+
+
+Judge.do_POST = Judge.do_GET  # aiohttp would repeat a dropped GET by itself
+CLIENTS = {
+    "httpx": lambda url: httpx.get(url, timeout=PATIENCE).raise_for_status(),
+    "requests": lambda url: requests.get(url, timeout=PATIENCE).raise_for_status(),
+    "openai": lambda url: openai.OpenAI(base_url=url, api_key="k", max_retries=0, timeout=PATIENCE).models.list(),
+    "urllib": lambda url: urllib.request.urlopen(url, timeout=PATIENCE).read(),
+    "aiohttp": lambda url: asyncio.run(by_aiohttp(url)),
+    "task group": lambda url: asyncio.run(in_a_task_group(url)),
+}
+
+
+def caller(client, url):
+    def reward(completions):
+        CLIENTS[client](url)
+        return [1] * len(completions)
+
+    return RewardCaller([RewardFunction("judge", reward)], 30)
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_passing_fault_is_retried_with_back_off_and_counted(judge, waits, capsys, client):
+    judge.faults = [408, 429, 500, 503, "drop", "cut", "hang"]
+    rewards = caller(client, judge.url)
+    assert [score.total for score in rewards.score(TASKS, ["x", "y"])] == [1, 1]
+    assert waits == [1, 2, 4, 8, 16, 32, 64]
+    assert [count_retries(rewards), count_retries(rewards)] == [7, 0]
+    warnings = capsys.readouterr().err
+    assert warnings.count("Warning: Reward 'judge' raised") == 7
+    assert "503" in warnings
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_lasting_outage_is_no_wrong_input(judge, waits, client):
+    with socket.socket() as deaf, pytest.raises(RunError, match="'judge' failed 8 times in a row"):
+        deaf.bind(("127.0.0.1", 0))
+        caller(client, f"http://127.0.0.1:{deaf.getsockname()[1]}").score(TASKS, ["x", "y"])
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+@pytest.mark.parametrize("fault", [401, "no scheme"])
+def test_what_a_retry_cannot_cure_fails_at_once(judge, waits, client, fault):
+    judge.faults = [401] * 3
+    with pytest.raises(InputError, match="'judge' failed on task 'a'"):
+        caller(client, judge.url if fault == 401 else "/judge").score(TASKS, ["x", "y"])
+    assert waits == []
+
+
+def during(first, second):
+    second.__context__ = first
+    return second
+
+
+def test_a_bug_stays_a_bug_beside_a_passing_fault():
+    assert may_pass(during(ConnectionError(), RuntimeError("the judge is down")))
+    assert not may_pass(during(ConnectionError(), NameError("in the handler")))
+    assert may_pass(ExceptionGroup("", [TimeoutError(), ExceptionGroup("", [ConnectionError()])]))
+    assert not may_pass(ExceptionGroup("", [TimeoutError(), KeyError("score")]))
+    assert not may_pass(ValueError("cannot read the reply 'MISSION ABORTED'"))
+
+
+def test_retries_are_summed_over_hosts_and_each_host_warns(judge, waits, monkeypatch, capsys):
+    monkeypatch.setattr(hosts, "gather", lambda value: [2, value])
+    monkeypatch.setattr(terminal.console, "quiet", True)
+    judge.faults = [503]
+    rewards = caller("urllib", judge.url)
+    rewards.score(TASKS, ["x", "y"])
+    assert count_retries(rewards) == 3
+    assert "Trying again in 1 s" in capsys.readouterr().err
+
+
+def test_a_task_hook_that_cannot_connect_is_no_wrong_input():
+    def hook(task, history, rng):
+        raise ConnectionError
+
+    with pytest.raises(RunError, match="may pass"):
+        TaskHook(hook, {})(TASKS[0], History(1), ())
+
+
+def test_a_run_goes_on_after_a_fault_and_is_saved_before_an_outage_ends_it(judge, tmp_path, monkeypatch):
+    monkeypatch.setattr("tpu_grpo.rewards.calling._BACK_OFF", lambda _: 0)
+    (tmp_path / "judge.py").write_text(
+        "from urllib.request import urlopen\ndef f(completions, url): return [urlopen(url).status] * len(completions)"
+    )
+    judge.faults = [503, 429, 200, 200] + [503] * 8
+    settings = [f"rewards={tmp_path}/judge.py:f", f"rewards.0.args.url={judge.url}", f"run.dir={tmp_path}/run"]
+    assert cli.main(["train", *settings]) == 1
+    assert [line["reward/retries"] for line in support.records(tmp_path / "run/metrics.jsonl")] == [2, 0]
+    assert (tmp_path / "run/checkpoints/2").exists()
+
+
+def test_a_reward_that_segfaults_is_named(tmp_path):
+    (tmp_path / "native.py").write_text(
+        "import ctypes, resource\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+        "def crashes(completions): ctypes.string_at(0)"
+    )
+    result = support.run("check", "rewards=native.py:crashes", cwd=tmp_path, status=-signal.SIGSEGV)
+    assert 'native.py", line 3 in crashes' in result.stderr
