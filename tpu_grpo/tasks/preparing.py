@@ -27,8 +27,15 @@ class TaskPreparer:
 
     def prepare(self, task: Task) -> ReadyTask | None:
         """None if the prompt is too long. Cutting it would change the question."""
-        prompt = self.prompts.encode(task)
-        return ReadyTask(task, prompt) if len(prompt) <= self.max_prompt_tokens else None
+        prompt = self.prompts.encode_unless_huge(task, self.max_prompt_tokens)
+        if prompt is None or len(prompt) > self.max_prompt_tokens:
+            return None
+        return ReadyTask(task, prompt)
+
+    def length(self, task: Task) -> int | None:
+        """The prompt's tokens, or None if it is so far over the limit that they were not all counted."""
+        prompt = self.prompts.encode_unless_huge(task, self.max_prompt_tokens)
+        return None if prompt is None else len(prompt)
 
     def hooked(self, tasks: Sequence[ReadyTask], history: History, seed: tuple[int, ...]) -> list[ReadyTask]:
         """What the hook makes of these tasks. Where that is too long, the plain task stands."""

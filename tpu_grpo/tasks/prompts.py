@@ -13,6 +13,9 @@ from tpu_grpo.system import terminal
 
 logger = logging.getLogger(__name__)
 
+_PIECE_CHARACTERS = 1 << 16
+_SHOWN_CHARACTERS = 20_000
+
 # `apply_chat_template` takes these itself, so they would change the call and never reach the template.
 _RESERVED_KWARGS = {
     "conversation",
@@ -81,7 +84,10 @@ class PromptBuilder:
 
     def describe(self, task: Task) -> str:
         """The task's prompt as the model sees it, for the terminal."""
-        return terminal.quoted(self.render(self.messages(task)))
+        text = self.render(self.messages(task))
+        if len(text) > _SHOWN_CHARACTERS:
+            text = f"{text[:_SHOWN_CHARACTERS]}\n... and {len(text) - _SHOWN_CHARACTERS:,} more characters"
+        return terminal.quoted(text)
 
     def after_reply(self, messages: Sequence[Message], observation: Message) -> str:
         """The text between the content of a reply to `messages` and the start of the next reply."""
@@ -109,6 +115,22 @@ class PromptBuilder:
 
     def encode(self, task: Task) -> list[int]:
         """The ids of the task's prompt. An error names the task."""
+        return self._ids(task, self._text(task))
+
+    def encode_unless_huge(self, task: Task, limit: int) -> list[int] | None:
+        """The same, or None for a prompt whose start alone is far above `limit` tokens.
+
+        A tokenizer needs about 100 bytes for each character, so a long text is first counted in pieces. A cut changes
+        only the few tokens beside it, of the hundreds or thousands in a piece, so twice the limit leaves no doubt.
+        """
+        text, count = self._text(task), 0
+        for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
+            count += len(self.encode_text(text[end - _PIECE_CHARACTERS : end]))
+            if count > 2 * limit:
+                return None
+        return self._ids(task, text)
+
+    def _text(self, task: Task) -> str:
         try:
             text = self.render(self.messages(task))
             text.encode()  # Tokenizers reject half an emoji with a TypeError that names nothing.
@@ -118,6 +140,9 @@ class PromptBuilder:
             raise InputError(
                 f"Task {task.id!r}: the prompt holds {text[error.start]!a}, half of a character. Remove it."
             ) from error
+        return text
+
+    def _ids(self, task: Task, text: str) -> list[int]:
         ids = self.encode_text(text)
         if not ids:
             raise InputError(f"Task {task.id!r}: the prompt has no tokens. Write one or remove the row.")

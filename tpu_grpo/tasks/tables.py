@@ -11,6 +11,7 @@ from tpu_grpo.tasks.rows import Row, column_key, missing_prompt, prompt_keys
 
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
+_HEADER_LENGTH = 1 << 20  # of a line, as far as the search reads it
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
 _FOOTER = re.compile(r"\s*(?:(?:grand |sub)?totals?:?|```)\s*", re.IGNORECASE)
 
@@ -57,7 +58,7 @@ def _find_header(head: list[str], source: str, guess: str, prompt_column: str | 
     lines = []
     for number, line in enumerate(head, start=1):
         if line.strip() and not (declared and number == 1):
-            splits = [_split(number, line, delimiter, prompt_column) for delimiter in delimiters]
+            splits = [_split(number, line[:_HEADER_LENGTH], delimiter, prompt_column) for delimiter in delimiters]
             lines.append(max(splits, key=lambda split: (bool(split.prompts), len(split.names))))
     candidates = [line for line in lines if line.prompts]
     if not candidates or _is_data(candidates, lines):

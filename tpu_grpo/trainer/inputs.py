@@ -80,9 +80,10 @@ def load_inputs(config: Config) -> Inputs:
         )
     preparer = TaskPreparer(prompts, rollout.max_prompt_tokens, hook)
     if not any(map(preparer.prepare, tasks)):
+        length = preparer.length(tasks[0]) or f"over {2 * rollout.max_prompt_tokens}"
         raise InputError(
             f"Every prompt is longer than rollout.max_prompt_tokens ({rollout.max_prompt_tokens}); "
-            f"the first has {len(prompts.encode(tasks[0]))} tokens. Raise that limit."
+            f"the first has {length} tokens. Raise that limit."
         )
     player = players.load_player(config)  # last, since it may start processes
     return Inputs(config, architecture, tokenizer, prompts, preparer, rewards, tasks, eval_tasks, player, grammar)
