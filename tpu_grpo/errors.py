@@ -34,9 +34,13 @@ class MissingExtra(InputError, ImportError):
 
 @contextlib.contextmanager
 def memory_explained() -> Iterator[None]:
-    """Turns JAX's out-of-memory errors into a RunError that says what to lower."""
+    """Turns Python's and JAX's out-of-memory errors into a RunError that says what to lower."""
     try:
         yield
+    except MemoryError as error:
+        raise RunError(
+            "This host ran out of memory. Try fewer train.prompts_per_step or rl.num_generations, or less data."
+        ) from error
     except (RuntimeError, ValueError) as error:  # JAX raises both
         if isinstance(error, InputError | RunError) or not re.search("^RESOURCE_EXHAUSTED|Out of memory", str(error)):
             raise

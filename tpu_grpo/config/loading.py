@@ -1,18 +1,19 @@
 """From a YAML file and `key=value` arguments to a Config. Imports no JAX."""
 
 import copy
-import difflib
 import os
 import re
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
+from tpu_grpo.config import limits
 from tpu_grpo.config.schema import Config, Section
+from tpu_grpo.config.suggestions import suggest
 from tpu_grpo.config.yaml_text import dump_yaml, parse_yaml
 from tpu_grpo.errors import InputError
 
@@ -22,6 +23,7 @@ FORMAT_VERSION = 1
 _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
+_PROBLEMS_SHOWN = 50
 _PATH_KEYS = (("model", "name"), ("data", "path"), ("eval", "path"))
 _CODE_KEYS = (("data", "task_hook"), *(("episode", k) for k in ("environment", "parser", "agent", "health_check")))
 
@@ -55,9 +57,17 @@ def parse_sections(content: bytes, source: str) -> dict[str, Any]:
 
 
 def build_config(
-    sections: dict[str, Any], source: str, overrides: Sequence[str] = (), base: Path = Path(), name: str = "run"
+    sections: dict[str, Any],
+    source: str,
+    overrides: Sequence[str] = (),
+    base: Path = Path(),
+    name: str = "run",
+    unlimited: Collection[str] = (),
 ) -> Config:
-    """Applies the overrides to a copy of the sections, looks relative paths up in `base`, and checks the result."""
+    """Applies the overrides to a copy of the sections, looks relative paths up in `base`, and checks the result.
+
+    A key in `unlimited` may exceed its limit, unless an override sets it.
+    """
     raw = copy.deepcopy(sections)
     _resolve_paths(raw, base)
     _resolve_paths(raw, Path())
@@ -66,14 +76,21 @@ def build_config(
         raw["eval"] |= {"path": None, "holdout": None}
     for setting in overrides:
         _apply(raw, setting)
+        if limits.nests_too_deep(raw):
+            raise InputError(f"In the setting {setting:.60}, {limits.TOO_DEEP}.")
         _resolve_paths(raw, Path())
     run = raw.setdefault("run", {})
-    if isinstance(run, dict):
-        run.setdefault("dir", f"runs/{name}-seed{run['seed']}" if run.get("seed") else f"runs/{name}")
+    if isinstance(run, dict) and run.get("dir") is None:
+        run["dir"] = f"runs/{name}-seed{run['seed']}" if run.get("seed") else f"runs/{name}"
     try:
-        return Config.model_validate({"model": {}, "data": {}} | raw)
+        config = Config.model_validate({"model": {}, "data": {}} | raw)
     except ValidationError as error:
-        raise InputError(_explain(error, source)) from None
+        raise _refusal(source, _explain(error)) from None
+    overridden = {setting.partition("=")[0] for setting in overrides}
+    problems = limits.exceeded_limits(config, exempt=set(unlimited) - overridden)
+    if problems:
+        raise _refusal(source, problems)
+    return config
 
 
 def override(config: Config, overrides: Sequence[str]) -> Config:
@@ -126,6 +143,8 @@ def _apply(raw: dict[str, Any], setting: str) -> None:
                 node[int(part)] = {"function": node[int(part)]}
             node = node[int(part)]
         elif isinstance(node, dict):
+            if value is None and annotation is not None and node is not raw and node.get(part) is None:
+                return  # it is unset already, and making its section would turn on LoRA, say
             node[part] = node.get(part) or {}
             node = node[part]
         else:
@@ -133,8 +152,8 @@ def _apply(raw: dict[str, Any], setting: str) -> None:
     if not isinstance(node, dict):
         raise InputError(f"Cannot set {key}: {'.'.join(parents)} is not a section.")
     node[last] = value
-    if value is None and options and annotation is not None and type(None) not in options:
-        del node[last]  # back to its default
+    if value is None and key in Config.model_fields:
+        del node[last]
 
 
 def _is_text_type(annotation: Any) -> bool:
@@ -181,9 +200,14 @@ def _resolve_paths(raw: dict[str, Any], base: Path) -> None:
                 reward["function"] = resolve(reward["function"])
 
 
-def _explain(error: ValidationError, source: str) -> str:
+def _refusal(source: str, problems: Sequence[str]) -> InputError:
+    lines = [f"  {problem}" for problem in problems[:_PROBLEMS_SHOWN]]
+    return InputError("\n".join([f"In {source} or its overrides:", *lines]))
+
+
+def _explain(error: ValidationError) -> list[str]:
     problems: list[str] = []
-    for item in error.errors():
+    for item in error.errors()[:_PROBLEMS_SHOWN]:
         key = ".".join(map(str, item["loc"]))
         if item["type"] == "extra_forbidden" and key in dict(known_keys()):
             section, _, rest = key.partition(".")
@@ -195,15 +219,10 @@ def _explain(error: ValidationError, source: str) -> str:
         elif item["type"] == "value_error":
             problems.append(f"{key}{': ' if key else ''}{item['ctx']['error']}")
         elif item["type"] != "too_short" or not item["input"]:  # a list also comes out short when its items fail
-            problems.append(f"{key}: {item['msg'].replace('Input ', '')}, not {item['input']!r}.")
-    return f"In {source} or its overrides:\n" + "\n".join(f"  {problem}" for problem in problems)
+            problems.append(f"{key}: {item['msg'].replace('Input ', '')}, not {item['input']!r:.200}.")
+    return problems
 
 
 def _suggest(key: str, value: Any) -> str:
-    keys = [name for name, _ in known_keys()]
-    key = re.sub(r"\.\d+", "", key).lower()
-    if isinstance(value, dict) and len(value) == 1:  # a misspelt section, with a key that may be right
-        key += f".{next(iter(value))}"
-    same_name = [name for name in keys if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    matches = difflib.get_close_matches(key, same_name, 1, 0) or difflib.get_close_matches(key, keys, 1)
-    return f" Did you mean {matches[0]}?" if matches else " The settings are listed in docs/configuration.md."
+    meant = suggest(key, value, [name for name, _ in known_keys()])
+    return f" Did you mean {meant}?" if meant else " The settings are listed in docs/configuration.md."

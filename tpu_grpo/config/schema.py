@@ -1,7 +1,7 @@
 """A run's settings: frozen, typed, and closed to unknown keys. Imports no JAX."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -48,6 +48,15 @@ class Section(BaseModel):
     """A part of the config. docs/configuration.md gives each key's meaning."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_unsets(cls, value: Any) -> Any:
+        """Where None has no meaning of its own, it stands for the default."""
+        if not isinstance(value, dict):
+            return value
+        never_none = {name for name, field in cls.model_fields.items() if type(None) not in get_args(field.annotation)}
+        return {key: item for key, item in value.items() if item is not None or key not in never_none}
 
 
 class Lora(Section):

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import yaml
 
+from tpu_grpo.config.yaml_size import MAX_BYTES, check_size
 from tpu_grpo.errors import InputError
 
 # In double quotes these start with a control character: \boxed, \frac, \text, and a regex's \b.
@@ -19,11 +20,13 @@ class _Loader(yaml.SafeLoader):
     # By hand, because ruamel.yaml reads 007 as 7, and either `no` as text or the key `n` as false.
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = []
+        seen = set()
         for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise yaml.MarkedYAMLError(problem="a key cannot be a list or a mapping", problem_mark=key.start_mark)
             if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
-            seen.append(key.value)
+            seen.add(key.value)
             if key.value == "task_ids":  # 1.10 is not 1.1
                 for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     item.tag = item.tag.replace(":float", ":str")
@@ -68,7 +71,10 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 def parse_yaml(content: bytes | str, source: str) -> Any:
     """The values in a YAML text. `source` names it in errors."""
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{source} is larger than the limit of {MAX_BYTES >> 20} MiB for YAML.")
     try:
+        check_size(yaml.parse(content, _Loader))
         return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -79,6 +85,8 @@ def parse_yaml(content: bytes | str, source: str) -> Any:
         raise InputError(message) from None
     except yaml.YAMLError as error:
         raise InputError(f"{source} is not readable text; save it as UTF-8. {str(error).splitlines()[0]}") from None
+    except (ValueError, LookupError, TypeError) as error:  # PyYAML converts `!!float x`, or 5,000 digits, unchecked
+        raise InputError(f"{source} is not valid YAML: a value does not suit its type ({error!s:.100}).") from None
 
 
 def dump_yaml(values: dict[str, Any]) -> str:

@@ -13,6 +13,8 @@ from tpu_grpo.errors import InputError, MissingExtra
 _SHUTDOWN_SECONDS = 30
 """How long an exiting process waits for the others, which may be dead."""
 
+_MAX_SIMULATED = 512  # each has threads of its own
+
 _LIBTPU_OFFLINE = {
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_ACCELERATOR_TYPE": "v5litepod-8",
@@ -57,7 +59,13 @@ def configure_jax(min_devices: int, dtype: str) -> None:
     os.environ.setdefault("VLLM_XLA_CACHE_PATH", jax.config.jax_compilation_cache_dir)  # vLLM overwrites JAX's folder
     chosen = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "") or jax.config.jax_num_cpu_devices > 0
     if jax.config.jax_platforms == "cpu" and not chosen:  # a laptop rehearses a slice on simulated devices
-        jax.config.update("jax_num_cpu_devices", math.ceil(min_devices / process_count()))
+        simulated = math.ceil(min_devices / process_count())
+        if simulated > _MAX_SIMULATED:
+            raise InputError(
+                f"The mesh needs {simulated:,} devices, above the limit of {_MAX_SIMULATED} that a CPU simulates. "
+                "Lower mesh.fsdp, mesh.tp, rollout.tp or rollout.chips."
+            )
+        jax.config.update("jax_num_cpu_devices", simulated)
 
 
 def process_count() -> int:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from tpu_grpo.config.limits import TOO_DEEP
 from tpu_grpo.errors import InputError
 from tpu_grpo.tasks.rows import Row
 
@@ -64,7 +65,9 @@ def _document_rows(text: str, number: int, source: str) -> Iterator[Row]:
             if fault != number:
                 detail += f" of line {fault}"
             raise InputError(f"{source} {number}: not valid JSON ({detail}). Correct that row.") from None
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            raise InputError(f"{source} {number}: {TOO_DEEP}. Flatten that row.") from None
+        except ValueError as error:
             raise InputError(f"{source} {number}: {error}. Correct that row.") from None
         if not isinstance(row, dict):
             raise InputError(

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from tpu_grpo.config.limits import TOO_DEEP, nests_too_deep
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Message, Task
 
@@ -16,6 +17,12 @@ type Row = tuple[str, int, dict[str, Any]]
 _ID_COLUMNS = ("id", "task_id")
 _ROLES = ("system", "user", "assistant", "tool", "ipython")
 _IMAGE_COLUMNS = {"image", "images", "image_url", "image_urls", "image_path", "image_paths", "pixel_values"}
+_PICTURE = re.compile(
+    r"\.(png|jpe?g|gif|webp|bmp|tiff?|svg|avif|heic|dcm|npy)(?![\w./:-])"  # a file's name
+    r"|^\W*(https?://|data:image/|bytes['\"]:)"  # an address, or a picture of `datasets` in a table's cell
+    r"|^[a-z0-9+/]{80}",  # base64
+    re.IGNORECASE,
+)
 _SERIALISED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']\s*:""")
 
 
@@ -99,14 +106,27 @@ def _layout(keys: tuple[str, ...], prompt_column: str | None) -> _Layout:
 
 
 def _task(task_id: str, row: dict[str, Any], layout: _Layout) -> Task:
-    for key in layout.images:
-        if row[key]:
-            raise InputError(image_refusal(f"column {key!r}"))
+    if nests_too_deep(row):
+        raise InputError(f"{TOO_DEEP}. Flatten that row.")
     for prompt_key in layout.prompts:
         if row[prompt_key]:
             break
+    for key in layout.images:
+        if row[key] and (_is_picture(row[key]) or "<image>" in str(row[prompt_key])):
+            raise InputError(image_refusal(f"column {key!r}"))
     columns = {name: row[key] for key, name in layout.names.items() if key != prompt_key}
     return Task(task_id, _messages(row[prompt_key], prompt_key), columns)
+
+
+def _is_picture(value: Any) -> bool:
+    """A column called `image` may also hold ordinary text, such as the name of a container's image."""
+    if isinstance(value, str):
+        return bool(_PICTURE.search(value))
+    if isinstance(value, dict):
+        return any(_is_picture(item) for item in value.values() if item)
+    if isinstance(value, list):  # one of numbers holds pixels
+        return any(isinstance(item, int | float) or _is_picture(item) for item in value if item is not None)
+    return not isinstance(value, int | float)
 
 
 def _task_id(value: Any) -> str | None:
@@ -125,6 +145,8 @@ def _messages(prompt: Any, column: str) -> list[Message]:
         if not _SERIALISED_MESSAGES.match(prompt):
             return [{"role": "user", "content": prompt}]
         prompt = _parse_messages(prompt, column)
+        if nests_too_deep(prompt):
+            raise InputError(f"in {column!r}, {TOO_DEEP}. Flatten it.")
     if prompt is None or prompt == [] or isinstance(prompt, str):
         raise InputError(f"{column!r} is empty. Write a prompt or remove the row.")
     if not isinstance(prompt, list):
@@ -144,12 +166,15 @@ def _parse_messages(text: str, column: str) -> Any:
     """Messages inside one table cell: JSON, or the Python literal that pandas writes."""
     try:
         return json.loads(text)
-    except json.JSONDecodeError as error:
+    except RecursionError:
+        raise InputError(f"in {column!r}, {TOO_DEEP}. Flatten it.") from None
+    except ValueError as error:
         try:
             return ast.literal_eval(text.strip())
-        except (ValueError, SyntaxError):
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):  # all that it is documented to raise
+            reason = getattr(error, "msg", error)
             raise InputError(
-                f"{column!r} starts like a list of messages but is not valid JSON ({error.msg}). Correct it."
+                f"{column!r} starts like a list of messages but is not valid JSON ({reason}). Correct it."
             ) from None
 
 
