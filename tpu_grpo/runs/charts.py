@@ -32,6 +32,7 @@ class Chart:
 
 def chart(title: str, series: Mapping[str, Sequence[tuple[int, float]]]) -> Chart:
     """`series` maps a label to its (step, value) pairs. Long ones are averaged in windows."""
+    series = {label: [pair for pair in pairs if math.isfinite(pair[1])] for label, pairs in series.items()}
     arrays = {label: _thin(np.array(pairs, float)) for label, pairs in series.items() if pairs}
     if not arrays:
         return Chart(title, [], [], [])

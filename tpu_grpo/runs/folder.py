@@ -9,10 +9,11 @@ from typing import Any
 
 from etils import epath
 
+from tpu_grpo.config.limits import CEILINGS
 from tpu_grpo.config.loading import build_config, dump_config, parse_sections
 from tpu_grpo.config.schema import Config
 from tpu_grpo.errors import InputError, classified
-from tpu_grpo.runs import storage
+from tpu_grpo.runs import log_lines, storage
 from tpu_grpo.runs.lock import lock
 from tpu_grpo.system import terminal
 
@@ -24,9 +25,9 @@ class RunFolder:
         """Of several processes only the `leader` keeps the logs."""
         self.path, self.leader = storage.locate(path), leader
         self.checkpoints, self.identity = self.path / "checkpoints", self.path / "identity.json"
-        self.metrics = storage.Log(self.path / "metrics.jsonl", leader)
-        self.samples = storage.Log(self.path / "samples.jsonl", leader)
-        self.evaluations = storage.Log(self.path / "eval.jsonl", leader)
+        self.metrics = storage.Log(self.path / "metrics.jsonl", leader, log_lines.MetricsLine)
+        self.samples = storage.Log(self.path / "samples.jsonl", leader, log_lines.SampleLine)
+        self.evaluations = storage.Log(self.path / "eval.jsonl", leader, log_lines.EvaluationLine)
         self._logs = (self.metrics, self.samples, self.evaluations)
         self._config_file = self.path / "config.yaml"
         self._config: Config | None = None
@@ -42,9 +43,9 @@ class RunFolder:
     def config(self, overrides: Sequence[str] = ()) -> Config:
         """The stored config, with `key=value` overrides. The file is read and parsed only once."""
         if overrides:
-            return build_config(self._sections, str(self._config_file), overrides)
+            return build_config(self._sections, str(self._config_file), overrides, unlimited=CEILINGS)
         if self._config is None:
-            self._config = build_config(self._sections, str(self._config_file))
+            self._config = build_config(self._sections, str(self._config_file), unlimited=CEILINGS)
         return self._config
 
     @functools.cached_property
@@ -144,7 +145,7 @@ def check_adapters(trained: Config, wanted: Config) -> None:
 def _stored_identity(file: epath.Path) -> dict[str, Any]:
     try:
         return dict(json.loads(file.read_bytes()))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{file} is damaged ({error}). Restore it, or choose another run.dir.") from error
 
 

@@ -77,7 +77,8 @@ class Evaluation:
 
 def verdict(before: Evaluation, after: Evaluation) -> str:
     """Compares each task's mean reward with its own."""
-    if before.settings != after.settings:
+    same_tasks = [task["id"] for task in before.tasks] == [task["id"] for task in after.tasks]
+    if before.settings != after.settings or not same_tasks:
         return "No verdict: the evaluation's tasks or settings changed during the run. `tpu-grpo eval` compares afresh."
     means = [(mean(a["reward"]), mean(b["reward"])) for a, b in zip(before.tasks, after.tasks, strict=True)]
     pairs = np.array([pair for pair in means if None not in pair])

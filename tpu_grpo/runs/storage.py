@@ -13,8 +13,10 @@ from typing import Any
 
 from etils import epath
 from gcsfs.retry import HttpError
+from pydantic import ValidationError
 
 from tpu_grpo.errors import RunError
+from tpu_grpo.runs.log_lines import Line
 from tpu_grpo.system import terminal
 
 ERRORS = (OSError, HttpError)
@@ -81,15 +83,24 @@ def publish(files: Path, target: epath.Path) -> None:
                     epath.Path(file).copy(target / file.relative_to(files), overwrite=True)
 
 
-def read_lines(path: epath.Path) -> Iterator[dict[str, Any]]:
-    """The records of a JSONL file, without a last line that a kill cut short."""
+def read_lines(path: epath.Path, form: type[Line] = Line) -> Iterator[dict[str, Any]]:
+    """The records of a JSONL file, which must have this form, without a last line that a kill cut short."""
     if not path.exists():
         return
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
                 record = json.loads(line)
-            except ValueError as error:
+                form.model_validate(record)
+            except ValidationError as error:
+                first = error.errors()[0]
+                reason = f"{'.'.join(map(str, first['loc']))}: {first['msg']}" if first["loc"] else first["msg"]
+                if not isinstance(record, dict):
+                    reason = "it is no JSON object"
+                raise RunError(
+                    f"{path}, line {number}, is not of this log ({reason:.200}). Delete that line."
+                ) from None
+            except (ValueError, RecursionError) as error:
                 if not line.endswith(b"\n"):
                     return
                 raise RunError(f"{path}, line {number}, is damaged: {error}. Mend or delete that line.") from error
@@ -99,10 +110,10 @@ def read_lines(path: epath.Path) -> Iterator[dict[str, Any]]:
 class Log:
     """A JSONL file of records with a `step`. An object store cannot append, so there a local copy is uploaded."""
 
-    def __init__(self, path: epath.Path, kept: bool = True) -> None:
+    def __init__(self, path: epath.Path, kept: bool = True, form: type[Line] = Line) -> None:
         """A log that is not `kept` is empty, and stays so."""
         self._path = self._local = path
-        self._kept = kept
+        self._kept, self._form = kept, form
         self._uploaded, self._stale = time.monotonic(), False
         if kept and not is_local(path):
             self._spool = tempfile.TemporaryDirectory(prefix="tpu-grpo-log-")
@@ -112,7 +123,7 @@ class Log:
 
     def read(self) -> Iterator[dict[str, Any]]:
         """The records, oldest first."""
-        return read_lines(self._local) if self._kept else iter(())
+        return read_lines(self._local, self._form) if self._kept else iter(())
 
     def append(self, records: Iterable[dict[str, Any]]) -> None:
         """Adds records. In an object store they arrive with the next upload, or at `flush`."""
