@@ -15,7 +15,7 @@ from tpu_grpo.config.schema import Config
 from tpu_grpo.errors import InputError, classified
 from tpu_grpo.runs import log_lines, storage
 from tpu_grpo.runs.lock import lock
-from tpu_grpo.system import terminal
+from tpu_grpo.system import redaction, terminal
 
 
 class RunFolder:
@@ -39,6 +39,13 @@ class RunFolder:
     def has_checkpoints(self) -> bool:
         """Whether there is any checkpoint, sound or not."""
         return self.checkpoints.exists() and any(self.checkpoints.iterdir())
+
+    def fingerprint(self, name: str) -> str | None:
+        """One of the fingerprints with which the run was started, or None if no run has started here."""
+        try:
+            return _stored_identity(self.identity).get(name) if self.holds_run() else None
+        except storage.ERRORS as error:
+            raise classified(error, f"Cannot read {self.identity}: {error}.") from error
 
     def config(self, overrides: Sequence[str] = ()) -> Config:
         """The stored config, with `key=value` overrides. The file is read and parsed only once."""
@@ -168,7 +175,8 @@ def _settings(config: Config) -> dict[str, Any]:
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    return [f"  {key}: was {old.get(key)!r}, now {value!r}" for key, value in new.items() if old.get(key) != value]
+    was, now = redaction.without_secrets(old), redaction.without_secrets(new)
+    return [f"  {key}: was {was.get(key)!r}, now {now[key]!r}" for key in new if old.get(key) != new[key]]
 
 
 def _check_same(stored: dict[str, Any], wanted: dict[str, Any], folder: RunFolder) -> None:

@@ -46,6 +46,7 @@ class EvaluationLine(Line):
     settings: str
     pass_reward: float
     tasks: Annotated[list[_TaskResult], Field(min_length=1)]
+    confirms: str | None = None
 
     @model_validator(mode="after")
     def _equal_samples(self) -> Self:

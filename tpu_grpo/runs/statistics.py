@@ -5,13 +5,16 @@ Tasks are the independent units: a task's samples are averaged first.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
 
 from tpu_grpo.runs.metrics import mean
+
+FULL_DIGEST = "2:"
+"""Starts a digest that covers the answers and the episode settings, which those of version 0.1.0 do not."""
 
 
 class Estimate(NamedTuple):
@@ -53,6 +56,16 @@ class Evaluation:
     settings: str  # a digest of the tasks and of how they were sampled and scored
     pass_reward: float
     tasks: list[dict[str, Any]]
+    confirms: str | None = None  # the older digest of a baseline that gave the same rewards under these settings
+
+    @property
+    def has_full_digest(self) -> bool:
+        """Whether `settings` covers the answers and the episode settings."""
+        return self.settings.startswith(FULL_DIGEST)
+
+    def as_record(self) -> dict[str, Any]:
+        """Its line of eval.jsonl."""
+        return {key: value for key, value in asdict(self).items() if value is not None}
 
     def estimates(self) -> dict[str, Estimate]:
         """The total reward, each function's, pass@1 and pass@k, by name."""
@@ -78,7 +91,12 @@ class Evaluation:
 def verdict(before: Evaluation, after: Evaluation) -> str:
     """Compares each task's mean reward with its own."""
     same_tasks = [task["id"] for task in before.tasks] == [task["id"] for task in after.tasks]
-    if before.settings != after.settings or not same_tasks:
+    if before.settings not in (after.settings, after.confirms) or not same_tasks:
+        if after.has_full_digest and not before.has_full_digest:
+            return (
+                "No verdict: an earlier version made the first evaluation without recording its answers and episode "
+                "settings, and its rewards could not be reproduced. `tpu-grpo eval` compares afresh."
+            )
         return "No verdict: the evaluation's tasks or settings changed during the run. `tpu-grpo eval` compares afresh."
     means = [(mean(a["reward"]), mean(b["reward"])) for a, b in zip(before.tasks, after.tasks, strict=True)]
     pairs = np.array([pair for pair in means if None not in pair])

@@ -14,7 +14,7 @@ from tpu_grpo.records import Message, Task
 # A row's source and its position there, such as ("train.csv, line", 7), and then its values.
 type Row = tuple[str, int, dict[str, Any]]
 
-_ID_COLUMNS = ("id", "task_id")
+ID_COLUMNS = ("id", "task_id")
 _ROLES = ("system", "user", "assistant", "tool", "ipython")
 _IMAGE_COLUMNS = {"image", "images", "image_url", "image_urls", "image_path", "image_paths", "pixel_values"}
 _PICTURE = re.compile(
@@ -91,7 +91,7 @@ def rows_to_tasks(rows: Iterable[Row], prompt_column: str | None) -> list[Task]:
 
 def _layout(keys: tuple[str, ...], prompt_column: str | None) -> _Layout:
     wanted = prompt_keys(prompt_column)
-    known = {*wanted, *_ID_COLUMNS, "name", "answer"}
+    known = {*wanted, *ID_COLUMNS, "name", "answer"}
     names = {key: column_key(key) if column_key(key) in known else key.strip() for key in keys}
     original: dict[str, str] = {}
     for key, name in names.items():
@@ -100,7 +100,7 @@ def _layout(keys: tuple[str, ...], prompt_column: str | None) -> _Layout:
     prompts = tuple(original[name] for name in wanted if name in original)
     if not prompts:
         raise InputError(missing_prompt(prompt_column, keys))
-    id_key = next((original[name] for name in _ID_COLUMNS if name in original), None)
+    id_key = next((original[name] for name in ID_COLUMNS if name in original), None)
     images = tuple(key for key in keys if column_key(key) in _IMAGE_COLUMNS)
     return _Layout(prompts, id_key, images, names)
 

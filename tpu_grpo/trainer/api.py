@@ -24,9 +24,10 @@ def train(config: Config) -> str:
     with hosts.crash_together(), StopSignals() as signals, contextlib.ExitStack() as stack:
 
         def start() -> tuple[Inputs, RunFolder]:
-            inputs = stack.enter_context(contextlib.closing(load_inputs(config)))
+            unclaimed = RunFolder(config.run.dir, leader=False)
+            inputs = stack.enter_context(contextlib.closing(load_inputs(config, unclaimed)))
             if not hosts.is_leader():
-                return inputs, RunFolder(config.run.dir, leader=False)
+                return inputs, unclaimed
             contents = fingerprints(inputs.tasks, inputs.architecture, inputs.tokenizer.chat_template)
             return inputs, stack.enter_context(claim(config, contents))
 
@@ -46,11 +47,11 @@ def evaluate(config: Config, folder: RunFolder) -> None:
     trained = folder.config() if folder.holds_run() else config
     check_adapters(trained, config)
     _prepare_host(config)
-    with contextlib.closing(load_inputs(config)) as inputs:
+    with contextlib.closing(load_inputs(config, folder)) as inputs:
         trained_on = inputs.tasks
         if (trained.data, trained.eval.holdout) != (config.data, config.eval.holdout):
             try:
-                trained_on, _ = data.read_data(trained.data, trained.eval)
+                trained_on, _ = data.read_data(trained, folder)
             except InputError as error:
                 terminal.warn(f"Cannot tell whether the run trained on these tasks. {error}")
         tasks = data.usable_eval_tasks(inputs.eval_tasks, trained_on, inputs.preparer)

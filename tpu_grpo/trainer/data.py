@@ -1,19 +1,28 @@
 """Which tasks a run trains on, and which it holds out. No JAX."""
 
 import hashlib
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from tpu_grpo.config.schema import Data, Eval
+from tpu_grpo.config.schema import Config
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
+from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.system import terminal
 from tpu_grpo.tasks.preparing import ReadyTask, TaskPreparer
 from tpu_grpo.tasks.reading import read_tasks, select_tasks
+from tpu_grpo.tasks.rows import ID_COLUMNS
+
+DATA_SET = "data set"
+"""The name of the training tasks' fingerprint in a run's identity."""
+
+_LONGEST_SPLIT = 1 << 20  # a list of a longer text's words would take too much memory
 
 
-def read_data(data: Data, held_out: Eval) -> tuple[list[Task], list[Task]]:
-    """The training tasks and the held-out ones."""
+def read_data(config: Config, run: RunFolder | None = None) -> tuple[list[Task], list[Task]]:
+    """The training tasks and the held-out ones. A run that has started in the folder `run` keeps its split."""
+    data, held_out = config.data, config.eval
     tasks = read_tasks(data.path, prompt_column=data.prompt_column, split=data.split, subset=data.subset)
     if data.task_ids is not None:
         tasks = select_tasks(tasks, data.task_ids)
@@ -27,8 +36,19 @@ def read_data(data: Data, held_out: Eval) -> tuple[list[Task], list[Task]]:
         except InputError as error:
             raise InputError(re.sub(r"(?<= )data\.(path|split|subset)\b", r"eval.\1", str(error))) from error
     elif held_out.holdout:
-        tasks, eval_tasks = _hold_out(tasks, held_out.holdout)
+        # An environment, an agent or a hook may make a different task of each row with one prompt.
+        content = _whole_row if config.episode.played or data.task_hook else _prompt_text
+        tasks, eval_tasks = _hold_out(tasks, held_out.holdout, content, run)
     return tasks, eval_tasks[: held_out.max_tasks]
+
+
+def fingerprint(tasks: Sequence[Task]) -> str:
+    """Of the tasks' ids, messages and columns."""
+    encode = json.JSONEncoder(default=str).encode
+    digest = hashlib.sha256()
+    for task in tasks:
+        digest.update(encode((task.id, task.messages, task.columns)).encode())
+    return f"{len(tasks)} tasks, digest {digest.hexdigest()[:16]}"
 
 
 def usable_eval_tasks(
@@ -54,20 +74,52 @@ def usable_eval_tasks(
     return usable
 
 
-def _hold_out(tasks: Sequence[Task], count: int) -> tuple[list[Task], list[Task]]:
-    if count >= len(tasks):
-        raise InputError(
-            f"eval.holdout ({count}) leaves none of the {len(tasks)} tasks to train on. "
-            "Lower it, or set eval.holdout=null."
-        )
+def _hold_out(
+    tasks: Sequence[Task], count: int, content: Callable[[Task], str], run: RunFolder | None
+) -> tuple[list[Task], list[Task]]:
     # By a hash of the id: files are often sorted by topic or difficulty, so the last rows are no sample.
     ranked = sorted(tasks, key=lambda task: hashlib.sha256(task.id.encode()).digest())
-    held_out = ranked[:count]
-    held_out_ids = {task.id for task in held_out}
-    return [task for task in tasks if task.id not in held_out_ids], held_out
+    held_out = _with_copies(ranked, count, content)
+    if run and held_out != ranked[:count]:
+        # Version 0.1.0 took no notice of copies. The tasks that a run trains on tell which split is its own.
+        started_on = run.fingerprint(DATA_SET)
+        if started_on and started_on == fingerprint(_without(tasks, ranked[:count])):
+            held_out = ranked[:count]
+    if len(held_out) == len(tasks):
+        reason = ", since all copies of a prompt are held out together" if count < len(tasks) else ""
+        raise InputError(
+            f"eval.holdout ({count}) leaves none of the {len(tasks)} tasks to train on{reason}. "
+            "Lower it, or set eval.holdout=null."
+        )
+    return _without(tasks, held_out), held_out
+
+
+def _with_copies(ranked: Sequence[Task], count: int, content: Callable[[Task], str]) -> list[Task]:
+    """The first tasks and all their copies, until there are `count` or more."""
+    copies = dict.fromkeys(map(content, ranked[:count]), 0)
+    candidates = [task for task in ranked if content(task) in copies]
+    for task in candidates:
+        copies[content(task)] += 1
+    chosen, total = set(), 0
+    for text, number in copies.items():
+        if total < count:
+            chosen.add(text)
+            total += number
+    return [task for task in candidates if content(task) in chosen]
+
+
+def _without(tasks: Sequence[Task], held_out: Sequence[Task]) -> list[Task]:
+    ids = {task.id for task in held_out}
+    return [task for task in tasks if task.id not in ids]
+
+
+def _whole_row(task: Task) -> str:
+    """The prompt, and every column but the id."""
+    columns = sorted(pair for pair in task.columns.items() if pair[0] not in ID_COLUMNS)
+    return repr((_prompt_text(task), columns))
 
 
 def _prompt_text(task: Task) -> str:
     """The contents of its messages, with all white space alike."""
     contents = " ".join(str(message.get("content")) for message in task.messages)
-    return " ".join(contents.split())
+    return " ".join(contents.split()) if len(contents) <= _LONGEST_SPLIT else contents

@@ -1,25 +1,26 @@
 """Samples and scores the held-out tasks."""
 
-import dataclasses
 import functools
 import hashlib
 import itertools
 import json
+import os
 from collections.abc import Sequence
 from typing import Any
 
-from tpu_grpo.config.schema import Config
+from tpu_grpo.config.schema import Config, Episodes
 from tpu_grpo.episodes.collector import Collector
-from tpu_grpo.records import Group
+from tpu_grpo.records import Group, Task
 from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rewards.groups import score_groups
 from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs.metrics import mean
-from tpu_grpo.runs.statistics import Evaluation, verdict
+from tpu_grpo.runs.statistics import FULL_DIGEST, Evaluation, verdict
 from tpu_grpo.runs.storage import Log
-from tpu_grpo.system import hosts, terminal
+from tpu_grpo.system import hosts, redaction, terminal
 from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.preparing import ReadyTask, TaskPreparer
+from tpu_grpo.trainer.data import fingerprint
 
 _EVALUATION = 1  # keeps evaluation's random streams apart from training's
 _TASKS_A_BATCH = 256
@@ -42,6 +43,7 @@ class Evaluator:
         temperature = config.rollout.temperature if settings.temperature is None else settings.temperature
         self._sampling = Sampling(temperature, settings.top_k, settings.top_p)
         self._samples = settings.samples if temperature else 1
+        self._confirmed: str | None = None
 
     def evaluate(self, step: int) -> Evaluation:
         """`step` only labels the result."""
@@ -52,16 +54,49 @@ class Evaluator:
             tasks = hosts.on_leader(functools.partial(self._preparer.hooked, batch, History(1), seed))
             groups = self._collector.collect(tasks, self._samples, self._sampling, seed)
             results += map(_task_result, score_groups(self._rewards, groups))
-        return Evaluation(step, self._digest(), self._config.pass_reward, results)
+        digest = settings_digest(self._config, [ready.task for ready in self.tasks], self._sampling, self._samples)
+        return Evaluation(step, digest, self._config.pass_reward, results, self._confirmed)
 
-    def _digest(self) -> str:
-        """Of the tasks, and of how they are sampled and scored. Only evaluations with one digest are compared."""
-        rollout = self._config.rollout
-        tasks = [(ready.task.id, ready.task.messages) for ready in self.tasks]
-        rewards = [(reward.function.rpartition("/")[2], reward.weight, reward.args) for reward in self._config.rewards]
-        how = [tasks, self._sampling, self._samples, rewards]
-        how += [rollout.max_completion_tokens, rollout.regex, rollout.json_schema]
-        return hashlib.sha256(json.dumps(how, default=str).encode()).hexdigest()[:16]
+    def confirm_baseline(self, log: Log) -> None:
+        """Call while the sampler holds the base model, before a checkpoint is restored.
+
+        Version 0.1.0 did not record the answers or the episode settings of an evaluation. Its baseline still stands
+        if the base model earns the very same rewards now.
+        """
+        records = hosts.on_leader(lambda: list(log.read()))
+        if not records or not self.tasks or records[-1]["step"] >= self._config.train.steps:
+            return
+        baseline = Evaluation(**records[0])
+        if baseline.step == 0 and not baseline.has_full_digest:
+            terminal.say("Evaluating the base model again, to see whether the run's first evaluation still stands.")
+            if self.evaluate(0).tasks == baseline.tasks:
+                self._confirmed = baseline.settings
+
+
+def settings_digest(config: Config, tasks: Sequence[Task], sampling: Sampling, samples: int) -> str:
+    """Of the tasks, and of how they are sampled, played and scored. Only evaluations with one digest are compared."""
+    keys: dict[str, Any] = {
+        "data": {"task_hook", "task_hook_args"},
+        "rewards": {"__all__": {"function", "weight", "args"}},
+        "rollout": {"max_completion_tokens", "regex", "json_schema"},
+    }
+    if config.episode.played:
+        keys["episode"] = Episodes.model_fields.keys() - {"max_concurrent", "max_failed_fraction", "health_check"}
+        keys["rollout"].add("max_prompt_tokens")  # a part of the episode's budget
+    # A project may move, and a key may be renewed.
+    settings = _without_folders(redaction.without_secrets(config.model_dump(include=keys)))
+    how = json.dumps([fingerprint(tasks), sampling, samples, settings], default=str)
+    return FULL_DIGEST + hashlib.sha256(how.encode()).hexdigest()[:16]
+
+
+def _without_folders(value: Any) -> Any:
+    """Loading a config makes the paths of code files, and of a command's files, absolute."""
+    if isinstance(value, dict):
+        return {key: _without_folders(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(item) for item in value]
+    is_path = isinstance(value, str) and os.path.isabs(value) and (".py:" in value or os.path.isfile(value))
+    return os.path.basename(value) if is_path else value
 
 
 class EvaluationSchedule:
@@ -77,7 +112,7 @@ class EvaluationSchedule:
         if not due or not self._evaluator.tasks or step in self._done:
             return None
         evaluation = self._evaluator.evaluate(step)
-        self._log.append([dataclasses.asdict(evaluation)])
+        self._log.append([evaluation.as_record()])
         return evaluation
 
     def conclude(self) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_grpo.config.schema import Config, Data
+from tpu_grpo.config.schema import RL, Config, Data
 from tpu_grpo.episodes.session import Player
 from tpu_grpo.errors import InputError
 from tpu_grpo.models.architecture import Architecture
@@ -18,13 +18,15 @@ from tpu_grpo.records import Task
 from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rewards.functions import load_reward
 from tpu_grpo.rollout.grammar import Grammar
+from tpu_grpo.runs import storage
+from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.system import terminal
 from tpu_grpo.system.user_code import load_callable
 from tpu_grpo.tasks.history import TRUE_REWARD, History, TaskHook, self_verification
 from tpu_grpo.tasks.preparing import TaskPreparer
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.trainer import players
-from tpu_grpo.trainer.data import read_data
+from tpu_grpo.trainer.data import DATA_SET, fingerprint, read_data
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,18 @@ class Inputs:
             self.player.close()
 
 
-def load_inputs(config: Config) -> Inputs:
-    """The cheapest checks come first, so that a mistake shows before a download."""
+def load_inputs(config: Config, run: RunFolder | None = None) -> Inputs:
+    """The cheapest checks come first, so that a mistake shows before a download.
+
+    `run` is the run whose held-out tasks stay as they are: by default the one in `run.dir`, unless that is a bucket.
+    """
+    if run is None and storage.is_local(storage.locate(config.run.dir)):
+        run = RunFolder(config.run.dir, leader=False)
+    _warn_of_idle_settings(config.rl)
     functions = [load_reward(item.function, item.weight, item.args, item.name) for item in config.rewards]
     rewards = RewardCaller(functions, config.run.reward_timeout)
     with _long_lived():
-        tasks, eval_tasks = read_data(config.data, config.eval)
+        tasks, eval_tasks = read_data(config, run)
     hook = _load_hook(config.data)
     added_columns = ["conversation"] if config.episode.played else []
     if hook:
@@ -108,9 +116,6 @@ def configured_model(config: Config) -> tuple[Architecture, Any]:
 def fingerprints(tasks: Sequence[Task], architecture: Architecture, chat_template: Any) -> dict[str, str | None]:
     """Of the contents, so that a file may move or change its encoding. A checkpoint has one of the weights."""
     encode = json.JSONEncoder(default=str).encode
-    digest = hashlib.sha256()
-    for task in tasks:
-        digest.update(encode((task.id, task.messages, task.columns)).encode())
     rope = f"base {architecture.rope_theta:g}"
     if architecture.rope_scaling:
         rope += f", scaled by {dataclasses.astuple(architecture.rope_scaling)}"
@@ -118,7 +123,7 @@ def fingerprints(tasks: Sequence[Task], architecture: Architecture, chat_templat
     if chat_template:
         template = f"digest {hashlib.sha256(encode(chat_template).encode()).hexdigest()[:16]}"
     return {
-        "data set": f"{len(tasks)} tasks, digest {digest.hexdigest()[:16]}",
+        DATA_SET: fingerprint(tasks),
         "RoPE": rope,
         "chat template": template,
     }
@@ -129,6 +134,19 @@ def _load_hook(data: Data) -> TaskHook | None:
         return None
     function = load_callable(data.task_hook, "data.task_hook", {"self_verification": self_verification})
     return TaskHook(function, data.task_hook_args)
+
+
+def _warn_of_idle_settings(rl: RL) -> None:
+    """All of these act on the ratio of the new policy to the old one."""
+    idle = [f"rl.{key}" for key in ("clip_low", "clip_high", "cispo_cap") if getattr(rl, key) != getattr(RL(), key)]
+    same_as = {"cispo": "dapo", "gspo": "grpo"}.get(rl.loss)
+    if same_as:
+        idle.append(f"rl.loss={rl.loss} in place of {same_as}")
+    if idle and rl.num_iterations == 1:
+        terminal.warn(
+            f"With one update a batch the ratio is always 1, so the weights are the same with or without "
+            f"{' and '.join(idle)}. Set rl.num_iterations to 2 or more for that to matter."
+        )
 
 
 def _warn_of_another_system_prompt(model: str, system_prompt: str | None) -> None:

@@ -28,8 +28,11 @@ def train(inputs: Inputs, folder: RunFolder, signals: StopSignals) -> None:
     parts = build_parts(inputs)
     gc.freeze()  # Tunix collects garbage at every sync, which would walk all the libraries' objects each time
     with contextlib.closing(parts.cluster), contextlib.ExitStack() as stack:
+        eval_tasks = data.usable_eval_tasks(inputs.eval_tasks, inputs.tasks, inputs.preparer)
+        evaluator = Evaluator(config, eval_tasks, inputs.preparer, parts.collector, parts.rewards)
         resumes = hosts.on_leader(folder.has_checkpoints)
         if resumes:
+            evaluator.confirm_baseline(folder.evaluations)
             parts.cluster.release_rollout_for_training()  # vLLM has filled the chips, and a restore needs room
         checkpoints = stack.enter_context(Checkpoints(folder, config.run, parts.updater, base_weights(parts.model)))
         progress = checkpoints.restored
@@ -40,8 +43,6 @@ def train(inputs: Inputs, folder: RunFolder, signals: StopSignals) -> None:
         folder.continue_with(config, progress.step)
 
         monitor = stack.enter_context(Monitor(config, folder, progress.step))
-        eval_tasks = data.usable_eval_tasks(inputs.eval_tasks, inputs.tasks, inputs.preparer)
-        evaluator = Evaluator(config, eval_tasks, inputs.preparer, parts.collector, parts.rewards)
         evaluations = EvaluationSchedule(evaluator, folder.evaluations, config.eval.every, config.train.steps)
         history = History(config.data.history_size, progress.history)
         stream = TaskStream(
