@@ -1,13 +1,15 @@
 """The `tpu-grpo` command: picks a command, runs it, and turns its failure into one message and an exit status."""
 
 import argparse
+import contextlib
 import faulthandler
+import traceback
 from collections.abc import Sequence
 
 import tpu_grpo
 from tpu_grpo.commands import check, evaluate, export, launch, plan, proxy, report, train, translate
 from tpu_grpo.errors import InputError, RunError, memory_explained
-from tpu_grpo.system import quiet, terminal
+from tpu_grpo.system import quiet, redaction, terminal
 
 _COMMANDS = {
     "train": train,
@@ -28,12 +30,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     quiet.quiet_libraries(arguments.verbose)
     if not faulthandler.is_enabled():  # a crash in native code then names the Python function that called it
         faulthandler.enable(file=2, all_threads=False)
+    runs_user_code = arguments.command in ("train", "check", "eval")  # others print configs, which must stay whole
     try:
-        with memory_explained():
+        with memory_explained(), redaction.hidden_in_prints() if runs_user_code else contextlib.nullcontext():
             _COMMANDS[arguments.command].run(arguments)
     except (InputError, RunError) as error:
         if arguments.verbose:
-            terminal.console.print_exception()
+            terminal.say(traceback.format_exc())  # rich's own would wrap a secret over two lines
         terminal.fail(str(error))
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as stop:

@@ -16,6 +16,7 @@ from tpu_grpo.config.schema import Config, Section
 from tpu_grpo.config.suggestions import suggest
 from tpu_grpo.config.yaml_text import dump_yaml, parse_yaml
 from tpu_grpo.errors import InputError
+from tpu_grpo.system import redaction
 
 FORMAT_VERSION = 1
 """Of a run folder. Its config.yaml states it."""
@@ -79,6 +80,7 @@ def build_config(
         if limits.nests_too_deep(raw):
             raise InputError(f"In the setting {setting:.60}, {limits.TOO_DEEP}.")
         _resolve_paths(raw, Path())
+    redaction.remember(raw)
     run = raw.setdefault("run", {})
     if isinstance(run, dict) and run.get("dir") is None:
         run["dir"] = f"runs/{name}-seed{run['seed']}" if run.get("seed") else f"runs/{name}"
@@ -101,6 +103,11 @@ def override(config: Config, overrides: Sequence[str]) -> Config:
 def dump_config(config: Config) -> str:
     """The config as YAML, with every key, as a run folder stores it."""
     return dump_yaml({"format_version": FORMAT_VERSION} | config.model_dump())
+
+
+def shown_config(config: Config) -> str:
+    """The same without its secrets, for people to read."""
+    return dump_yaml({"format_version": FORMAT_VERSION} | redaction.without_secrets(config.model_dump()))
 
 
 def known_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -193,7 +200,7 @@ def _resolve_paths(raw: dict[str, Any], base: Path) -> None:
         if isinstance(words, list):  # only files: `python` may also be a folder's name
             episode["command"] = [resolve(word) if os.path.isfile(base / str(word)) else word for word in words]
     if raw.get("rewards") is not None:
-        rewards = raw["rewards"] if isinstance(raw["rewards"], list) else [raw["rewards"]]
+        rewards = raw["rewards"] if isinstance(raw["rewards"], list | tuple) else [raw["rewards"]]
         raw["rewards"] = [{"function": reward} if isinstance(reward, str) else reward for reward in rewards]
         for reward in raw["rewards"]:
             if isinstance(reward, dict) and ".py:" in str(reward.get("function")):

@@ -13,6 +13,7 @@ from tpu_grpo.config.schema import Config
 from tpu_grpo.errors import MissingExtra, RunError
 from tpu_grpo.runs import storage
 from tpu_grpo.runs.folder import RunFolder
+from tpu_grpo.system import redaction
 
 _UPLOAD_SECONDS = 60
 
@@ -44,7 +45,8 @@ class Dashboards(contextlib.ExitStack):
             import wandb
 
             identity = hashlib.sha256(str(folder.path).encode()).hexdigest()[:16]
-            settings = {"name": folder.path.name, "config": config.model_dump(mode="json"), "resume": "allow"}
+            shown = redaction.without_secrets(config.model_dump(mode="json"))
+            settings = {"name": folder.path.name, "config": shown, "resume": "allow"}
             try:
                 self._wandb = wandb.init(project=config.run.wandb_project, id=identity, **settings)  # type: ignore[arg-type]
             except wandb.Error as error:

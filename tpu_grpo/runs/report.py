@@ -8,7 +8,7 @@ import jinja2
 import numpy as np
 from etils import epath
 
-from tpu_grpo.config.loading import dump_config
+from tpu_grpo.config.loading import shown_config
 from tpu_grpo.runs import charts, storage
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.runs.metrics import diagnose, mean
@@ -31,7 +31,7 @@ def write_report(folder: RunFolder) -> epath.Path:
     page = environment.get_template("report.html").render(
         name=folder.path.name,
         config=config,
-        config_text=dump_config(config),
+        config_text=shown_config(config),
         metrics=metrics,
         averages=averages,
         recent=len(recent),

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 
 from tpu_grpo.errors import RunError
 from tpu_grpo.runs.log_lines import Line
-from tpu_grpo.system import terminal
+from tpu_grpo.system import redaction, terminal
 
 ERRORS = (OSError, HttpError)
 """What a failed read or write raises."""
@@ -126,11 +126,11 @@ class Log:
         return read_lines(self._local, self._form) if self._kept else iter(())
 
     def append(self, records: Iterable[dict[str, Any]]) -> None:
-        """Adds records. In an object store they arrive with the next upload, or at `flush`."""
+        """Adds records, without secrets. In an object store they arrive with the next upload, or at `flush`."""
         if not self._kept:
             return
         with writing(self._local), open(self._local, "a", encoding="ascii") as file:
-            file.write("".join(map(_line, records)))
+            file.write("".join(map(_line, redaction.hide(list(records)))))
         self._stale = True
         if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
             self._uploaded = time.monotonic()

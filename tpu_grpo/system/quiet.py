@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 
 from tpu_grpo.errors import InputError
+from tpu_grpo.system import redaction
 
 _QUIET = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
@@ -23,9 +24,16 @@ _QUIET = {
 _LIBRARIES = ("absl", "jax", "tunix", "flax", "orbax", "torch", "torchax", "qwix", "etils", "asyncio")
 
 
+class _WithoutSecrets(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redaction.hide(super().format(record))
+
+
 def quiet_libraries(verbose: bool) -> None:
     """Hides the libraries' logs. Ours, and those of users' functions, still show."""
-    logging.basicConfig(level=logging.INFO if verbose else logging.WARNING, format="%(levelname)s: %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_WithoutSecrets("%(levelname)s: %(message)s"))
+    logging.basicConfig(level=logging.INFO if verbose else logging.WARNING, handlers=[handler])
     if isinstance(sys.stdout, io.TextIOWrapper):  # a prompt need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     if verbose:

@@ -1,9 +1,11 @@
-"""What the commands print. Prompts and completions stay text here: no markup, no control codes."""
+"""What the commands print. Prompts and completions stay text here: no markup, no control codes, no secrets."""
 
 import re
 import textwrap
 
 from rich.console import Console
+
+from tpu_grpo.system import redaction
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -12,8 +14,8 @@ _errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, st
 
 
 def printable(text: str) -> str:
-    """The text with its control characters written as escapes."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    """The text with its secrets hidden, and its control characters written as escapes."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], redaction.hide(text))
 
 
 def quoted(text: str) -> str:

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from tpu_grpo.errors import InputError, classified, may_pass
+from tpu_grpo.system import redaction
 
 
 def load_callable(
@@ -74,7 +75,8 @@ def _import(location: str, subject: str) -> ModuleType:
     if folder not in sys.path:
         sys.path.append(folder)
     try:
-        return _import_file(path, path.read_bytes()) if is_file else importlib.import_module(location)
+        with redaction.hidden_in_prints():  # an agent's process shares the terminal while it imports
+            return _import_file(path, path.read_bytes()) if is_file else importlib.import_module(location)
     except (Exception, SystemExit) as error:  # Importing runs the user's code, which can raise anything.
         raise classified(
             error,
