@@ -1,6 +1,5 @@
 """The largest inputs that are accepted. Each limit is far above real use, and is listed in docs/configuration.md."""
 
-import functools
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -30,8 +29,8 @@ CEILINGS = {
 
 _EPISODES_A_STEP = 2**20
 _TOKENS_A_STEP = 2**34
-_SCHEMA_ITEMS = 100_000
-# llguidance writes a rule for each item that these count. A string's length costs it nothing.
+_SCHEMA_ITEMS = 65_000  # llguidance writes a rule for each item, and panics at 65,535 rules
+# The keywords that count a string's characters or an object's properties cost it no memory.
 _COUNTING_KEYWORDS = ("minItems", "maxItems")
 
 
@@ -65,7 +64,10 @@ def exceeded_limits(config: Config, exempt: Collection[str] = ()) -> list[str]:
 
 def _value(config: Config, key: str) -> Any:
     """0 if it is not set."""
-    return functools.reduce(lambda section, name: getattr(section, name, None), key.split("."), config) or 0
+    value: Any = config
+    for name in key.split("."):
+        value = getattr(value, name, None)
+    return value or 0
 
 
 def _item_counts(schema: Any) -> Iterator[tuple[str, float]]:

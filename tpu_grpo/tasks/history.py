@@ -103,6 +103,7 @@ class TaskHook:
             ) from error
 
     def __call__(self, task: Task, history: History, seed: tuple[int, ...]) -> Task:
+        """The task that the function builds, with a random stream fixed by `seed`."""
         try:
             built = self._function(copy.deepcopy(task), history, random.Random(repr(seed)), **self._args)
         except Exception as error:  # The user's code.
