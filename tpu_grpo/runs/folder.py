@@ -9,12 +9,13 @@ from typing import Any
 
 from etils import epath
 
+from tpu_grpo.config.limits import CEILINGS
 from tpu_grpo.config.loading import build_config, dump_config, parse_sections
 from tpu_grpo.config.schema import Config
 from tpu_grpo.errors import InputError, classified
-from tpu_grpo.runs import storage
+from tpu_grpo.runs import log_lines, storage
 from tpu_grpo.runs.lock import lock
-from tpu_grpo.system import terminal
+from tpu_grpo.system import redaction, terminal
 
 
 class RunFolder:
@@ -24,9 +25,9 @@ class RunFolder:
         """Of several processes only the `leader` keeps the logs."""
         self.path, self.leader = storage.locate(path), leader
         self.checkpoints, self.identity = self.path / "checkpoints", self.path / "identity.json"
-        self.metrics = storage.Log(self.path / "metrics.jsonl", leader)
-        self.samples = storage.Log(self.path / "samples.jsonl", leader)
-        self.evaluations = storage.Log(self.path / "eval.jsonl", leader)
+        self.metrics = storage.Log(self.path / "metrics.jsonl", leader, log_lines.MetricsLine)
+        self.samples = storage.Log(self.path / "samples.jsonl", leader, log_lines.SampleLine)
+        self.evaluations = storage.Log(self.path / "eval.jsonl", leader, log_lines.EvaluationLine)
         self._logs = (self.metrics, self.samples, self.evaluations)
         self._config_file = self.path / "config.yaml"
         self._config: Config | None = None
@@ -39,12 +40,19 @@ class RunFolder:
         """Whether there is any checkpoint, sound or not."""
         return self.checkpoints.exists() and any(self.checkpoints.iterdir())
 
+    def fingerprint(self, name: str) -> str | None:
+        """One of the fingerprints with which the run was started, or None if no run has started here."""
+        try:
+            return _stored_identity(self.identity).get(name) if self.holds_run() else None
+        except storage.ERRORS as error:
+            raise classified(error, f"Cannot read {self.identity}: {error}.") from error
+
     def config(self, overrides: Sequence[str] = ()) -> Config:
         """The stored config, with `key=value` overrides. The file is read and parsed only once."""
         if overrides:
-            return build_config(self._sections, str(self._config_file), overrides)
+            return build_config(self._sections, str(self._config_file), overrides, unlimited=CEILINGS)
         if self._config is None:
-            self._config = build_config(self._sections, str(self._config_file))
+            self._config = build_config(self._sections, str(self._config_file), unlimited=CEILINGS)
         return self._config
 
     @functools.cached_property
@@ -144,7 +152,7 @@ def check_adapters(trained: Config, wanted: Config) -> None:
 def _stored_identity(file: epath.Path) -> dict[str, Any]:
     try:
         return dict(json.loads(file.read_bytes()))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{file} is damaged ({error}). Restore it, or choose another run.dir.") from error
 
 
@@ -167,7 +175,8 @@ def _settings(config: Config) -> dict[str, Any]:
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    return [f"  {key}: was {old.get(key)!r}, now {value!r}" for key, value in new.items() if old.get(key) != value]
+    was, now = redaction.without_secrets(old), redaction.without_secrets(new)
+    return [f"  {key}: was {was.get(key)!r}, now {now[key]!r}" for key in new if old.get(key) != new[key]]
 
 
 def _check_same(stored: dict[str, Any], wanted: dict[str, Any], folder: RunFolder) -> None:

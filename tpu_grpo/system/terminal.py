@@ -1,9 +1,11 @@
-"""What the commands print. Prompts and completions stay text here: no markup, no control codes."""
+"""What the commands print. Prompts and completions stay text here: no markup, no control codes, no secrets."""
 
 import re
 import textwrap
 
 from rich.console import Console
+
+from tpu_grpo.system import redaction
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -12,8 +14,8 @@ _errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, st
 
 
 def printable(text: str) -> str:
-    """The text with its control characters written as escapes."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    """The text with its secrets hidden, and its control characters written as escapes."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], redaction.hide(text))
 
 
 def quoted(text: str) -> str:
@@ -26,12 +28,12 @@ def say(text: str) -> None:
     console.print(printable(text))
 
 
-def warn(text: str) -> None:
+def warn(text: str, *, this_host_only: bool = False) -> None:
     """Prints a warning: to standard error, or above the progress bar on a terminal."""
-    if console.quiet:  # one of several processes, which all have the same warnings
+    if console.quiet and not this_host_only:  # one of several processes, which all have the same warnings
         return
     # A live progress bar redraws itself around its own console's lines only.
-    target = console if console.is_terminal else _errors
+    target = console if console.is_terminal and not console.quiet else _errors
     target.print(f"Warning: {printable(text)}", style="yellow")
 
 
