@@ -77,6 +77,7 @@ class Episode:
     messages: tuple[Message, ...] = ()  # the conversation, where an environment or an agent played it
     error: str | None = None  # why it failed, and so is unscored
     counts: Mapping[str, int] = field(default_factory=dict)
+    starts_in_thinking: bool = False  # the chat template opened a <think> just before the completion
 
     @property
     def num_sampled(self) -> int:

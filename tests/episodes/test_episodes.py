@@ -20,7 +20,7 @@ from tpu_grpo.episodes.session import Outcome
 from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.records import Task
 from tpu_grpo.rewards.calling import RewardCaller
-from tpu_grpo.rewards.functions import RewardFunction
+from tpu_grpo.rewards.functions import RewardFunction, load_reward
 from tpu_grpo.rewards.groups import score_groups
 from tpu_grpo.rollout.requests import Sample, Sampling
 from tpu_grpo.runs.metrics import group_metrics
@@ -364,3 +364,14 @@ def test_the_health_check_runs_before_any_model_loads(tmp_path, body):
     settings = [f"episode.health_check={tmp_path}/health.py:check", "episode.timeout=0.3", "model.name=./absent"]
     with pytest.raises(RunError, match="health check"):
         load_inputs(load_config("multi-turn", settings))
+
+
+@pytest.mark.parametrize("player", [None, environment(lambda *_: ("", 0, True, {}))], ids=["one turn", "environment"])
+def test_thinking_that_the_template_opened_is_not_graded(player):
+    def reward(template, reply):
+        settings = ["rollout.max_prompt_tokens=16", "rollout.max_completion_tokens=32"]
+        (episode,), *_ = play(player, reply, *settings, template=template, rewards=[load_reward("math_answer")])
+        return episode.reward
+
+    opening = PLAIN + "<think>\n"
+    assert (reward(PLAIN, "Maybe 42"), reward(opening, "Maybe 42"), reward(opening, "Hm</think>42")) == (1, 0, 1)

@@ -284,3 +284,15 @@ def test_a_function_can_end_a_forked_child_and_run_itself_in_a_spawned_one(tmp_p
 def test_two_rewards_need_two_names():
     with pytest.raises(InputError, match="Two rewards are called 'exact_match'"):
         RewardCaller([load_reward("exact_match")] * 2, 5)
+
+
+def test_the_time_limit_holds_in_a_regular_expression():
+    code = r"""
+from tpu_grpo.records import Task
+from tpu_grpo.rewards import calling, functions
+reward = functions.load_reward("regex_format", args={"pattern": r"^(\w+\s?)+$"})
+sentence = "one two three four five six seven eight nine ten eleven twelve thirteen fourteen."
+calling.RewardCaller([reward], 0.5).score([Task("t", [])], [sentence])
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=30)
+    assert "RunError: Reward 'regex_format' did not finish within 0.5 s on task 't'" in result.stderr

@@ -7,6 +7,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
+from tpu_grpo import cli
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.errors import InputError
 from tpu_grpo.models import toy
@@ -84,7 +85,9 @@ def test_a_50_mb_prompt_is_passed_over_and_counted_before_it_is_tokenised(tmp_pa
     assert len(usable_eval_tasks(inputs.tasks, inputs.tasks, inputs.preparer)) == 1
     assert "1 evaluation prompts are longer" in capsys.readouterr().err
     assert [inputs.preparer.length(task) for task in inputs.tasks] == [None, 3]
-    assert inputs.prompts.describe(inputs.tasks[0]).endswith("and 49,980,000 more characters")
+    assert inputs.prompts.describe(drawn[0].prompt * 10_000).endswith("and 10,000 more characters")
+    assert cli.main(["check", f"data.path={path}"]) == 0
+    assert "1 prompts exceed" in capsys.readouterr().out
     with pytest.raises(InputError, match="the first has over 16 tokens"):
         load_inputs(load_config(None, [f"data.path={path}", "data.task_ids=[0]"]))
 

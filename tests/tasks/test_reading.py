@@ -284,3 +284,17 @@ def test_importing_the_package_loads_no_heavy_library():
         "print({'jax', 'torch', 'datasets', 'pyarrow', 'sympy', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_header_in_another_script_needs_no_byte_order_mark(read, encoding):
+    (task,) = read("a.csv", "问题\nпривет мир\n".encode(encoding), prompt_column="问题")
+    assert task.question == "привет мир"
+
+
+@pytest.mark.parametrize("name", ["file:a.csv", "data:a.csv"])
+def test_a_colon_in_a_relative_name_means_nothing(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.csv").write_text("prompt\nwrong")
+    (tmp_path / name).write_text("prompt\nright")
+    assert read_tasks(name)[0].question == "right"

@@ -21,7 +21,6 @@ from tpu_grpo.system import terminal
 
 MAX_EMPTY_REPLIES = 100
 """An agent whose budget is spent gets empty replies. After this many, the trainer gives up on it."""
-_PROMPT_END_TOKENS = 16  # enough for a <think> that the template opened, even at one token a character
 _PROMPT_SETTINGS = ("chat_template", "chat_template_kwargs", "stop_token_ids", "ignore_eos")
 _SAMPLER_SETTINGS = {*distribution.NEUTRAL, "logit_bias", "min_tokens", "use_beam_search"}
 
@@ -151,8 +150,7 @@ class Endpoint:
         for index, reply in enumerate(replies):
             message = {"role": "assistant", "content": reply.text}
             if asked.tools and asked.tool_choice != "none":
-                prompt_end = session.prompts.decode(reply.prompt[-_PROMPT_END_TOKENS:])
-                message = line.tool_calls.message(reply.text, asked.tools, prompt_end.rstrip().endswith("<think>"))
+                message = line.tool_calls.message(reply.text, asked.tools, session.prompts.opens_thinking(reply.prompt))
             choices.append(chat.choice(index, reply, message, asked, session.prompts.decode))
         return chat.completion(self._model, choices, replies)
 

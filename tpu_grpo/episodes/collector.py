@@ -60,12 +60,14 @@ class Collector:
             for group, ready in enumerate(tasks)
             for member in range(size)
         ]
+        thinking = [self._prompts.opens_thinking(ready.prompt) for ready in tasks]
         version, episodes = self._engine.policy_version, []
         for request, sample in zip(requests, self._sample(requests, sampling), strict=True):
             trajectory = Trajectory.single_turn(
                 request.prompt, sample.tokens, sample.logprobs, sample.stop_reason, version
             )
-            episodes.append(Episode((trajectory,), self._prompts.decode(sample.text_tokens)))
+            completion = self._prompts.decode(sample.text_tokens)
+            episodes.append(Episode((trajectory,), completion, starts_in_thinking=thinking[request.group]))
         return episodes
 
     def _play(self, player: Player, tasks: Sequence[Task], size: int, sampling: Sampling, seed: Seed) -> list[Episode]:
@@ -128,9 +130,12 @@ class Collector:
             return dataclasses.replace(played, error="it never called the model")
         if outcome.reward is None and not self._has_reward_functions:
             return dataclasses.replace(played, error="it returned no number, and the config lists no rewards")
+        completion = played.completion if outcome.result is None else outcome.result
+        is_last_reply = completion.strip() == played.completion.strip()  # and not what an agent made of it
         return dataclasses.replace(
             played,
-            completion=played.completion if outcome.result is None else outcome.result,
+            completion=completion,
+            starts_in_thinking=is_last_reply and self._prompts.opens_thinking(transcript.turns[-1].added),
             reward=outcome.reward,
             reward_parts={} if outcome.reward is None else {"environment": outcome.reward},
             counts={"episodes/turns": len(transcript.turns), **outcome.counts},

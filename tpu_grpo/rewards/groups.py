@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 
 from tpu_grpo.records import Episode, Group, Task
+from tpu_grpo.rewards.builtin import STARTS_IN_THINKING
 from tpu_grpo.rewards.calling import RewardCaller, Score
 from tpu_grpo.system import hosts
 
@@ -27,14 +28,17 @@ def count_retries(rewards: RewardCaller) -> int:
 def _scores(rewards: RewardCaller, groups: Sequence[Group]) -> list[Score]:
     """One for each episode that did not fail."""
     sound = [(group.task, episode) for group in groups for episode in group.episodes if not episode.error]
-    tasks = [_with_conversation(task, episode) for task, episode in sound]
+    tasks = [_with_episode_columns(task, episode) for task, episode in sound]
     return rewards.score(tasks, [episode.completion for _, episode in sound])
 
 
-def _with_conversation(task: Task, episode: Episode) -> Task:
-    if not episode.messages:
-        return task
-    return dataclasses.replace(task, columns=task.columns | {"conversation": list(episode.messages)})
+def _with_episode_columns(task: Task, episode: Episode) -> Task:
+    columns = dict(task.columns)
+    if episode.messages:
+        columns["conversation"] = list(episode.messages)
+    if episode.starts_in_thinking:
+        columns[STARTS_IN_THINKING] = True
+    return dataclasses.replace(task, columns=columns)
 
 
 def _with_score(episode: Episode, score: Score) -> Episode:

@@ -110,7 +110,7 @@ def claim(config: Config, fingerprints: Mapping[str, str | None]) -> Iterator[Ru
                     f"{path} is not a run folder, and a run would replace its {taken[0]}. Choose another run.dir."
                 )
         elif any(folder.metrics.read()) or folder.has_checkpoints():
-            stored = folder.config()  # refuses a later format
+            stored = folder.config()  # read under the lock, whatever was read before; it refuses a later format
             _check_same(_stored_identity(folder.identity), identity, folder)
             _refuse_if_only_logs_remain(folder, stored.train.steps)
             resumes = True

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 
-class Line(BaseModel):
+class LogLine(BaseModel):
     """A line of any log."""
 
     model_config = ConfigDict(strict=True, extra="allow")
@@ -13,13 +13,13 @@ class Line(BaseModel):
     step: Annotated[int, Field(ge=0, lt=2**63)]
 
 
-class MetricsLine(Line):
+class MetricsLine(LogLine):
     """A line of metrics.jsonl."""
 
     __pydantic_extra__: dict[str, float | None]
 
 
-class SampleLine(Line):
+class SampleLine(LogLine):
     """A line of samples.jsonl."""
 
     group: int
@@ -38,7 +38,7 @@ class _TaskResult(BaseModel):
     rewards: dict[str, float | None]
 
 
-class EvaluationLine(Line):
+class EvaluationLine(LogLine):
     """A line of eval.jsonl."""
 
     model_config = ConfigDict(extra="forbid")

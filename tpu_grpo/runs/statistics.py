@@ -14,7 +14,7 @@ from scipy import stats
 from tpu_grpo.runs.metrics import mean
 
 FULL_DIGEST = "2:"
-"""Starts a digest that covers the answers and the episode settings, which those of version 0.1.0 do not."""
+"""Starts a digest that covers the answers and the episode settings, which those of the first release do not."""
 
 
 class Estimate(NamedTuple):

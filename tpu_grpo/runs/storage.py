@@ -16,7 +16,7 @@ from gcsfs.retry import HttpError
 from pydantic import ValidationError
 
 from tpu_grpo.errors import RunError
-from tpu_grpo.runs.log_lines import Line
+from tpu_grpo.runs.log_lines import LogLine
 from tpu_grpo.system import redaction, terminal
 
 ERRORS = (OSError, HttpError)
@@ -83,7 +83,7 @@ def publish(files: Path, target: epath.Path) -> None:
                     epath.Path(file).copy(target / file.relative_to(files), overwrite=True)
 
 
-def read_lines(path: epath.Path, form: type[Line] = Line) -> Iterator[dict[str, Any]]:
+def read_lines(path: epath.Path, form: type[LogLine] = LogLine) -> Iterator[dict[str, Any]]:
     """The records of a JSONL file, which must have this form, without a last line that a kill cut short."""
     if not path.exists():
         return
@@ -110,7 +110,7 @@ def read_lines(path: epath.Path, form: type[Line] = Line) -> Iterator[dict[str, 
 class Log:
     """A JSONL file of records with a `step`. An object store cannot append, so there a local copy is uploaded."""
 
-    def __init__(self, path: epath.Path, kept: bool = True, form: type[Line] = Line) -> None:
+    def __init__(self, path: epath.Path, kept: bool = True, form: type[LogLine] = LogLine) -> None:
         """A log that is not `kept` is empty, and stays so."""
         self._path = self._local = path
         self._kept, self._form = kept, form

@@ -21,7 +21,6 @@ class Stopwatch:
         self._seconds[phase] += time.perf_counter() - start
 
     def metrics(self) -> dict[str, float]:
-        """The seconds of each phase and of the whole step, under their metrics' names."""
         """Seconds of each phase, and of the whole step so far."""
         seconds = self._seconds | {"step": time.perf_counter() - self._start}
         return {f"time/{phase}": value for phase, value in seconds.items()}

@@ -1,7 +1,8 @@
 """Running a user's function, sync or async, under a time limit.
 
 The function stays on the main thread, since math-verify and many code checkers set SIGALRM and fail anywhere
-else. They also cancel any alarm of ours, so a watchdog thread interrupts with a different signal.
+else. They also cancel any alarm of ours, so a watchdog thread interrupts with a different signal. That thread cannot
+run while a regular expression holds the GIL, so the system's timer of CPU time sends the signal too.
 """
 
 import asyncio
@@ -19,6 +20,7 @@ from typing import Any
 _SIGNAL = signal.SIGVTALRM
 _REPEAT_SECONDS = 0.5
 _GRACE_SECONDS = 5.0
+_LONGEST_TIMER = 1e8  # seconds; the system refuses much more
 
 
 class TimeLimitReached(KeyboardInterrupt):
@@ -104,11 +106,11 @@ def _inside_event_loop() -> bool:
 def _call_interruptibly[T](function: Callable[[], T], seconds: float, last_words: str) -> T:
     running, expired = True, False
     finished = threading.Event()
-    main_thread = threading.get_ident()
+    main_thread, deadline = threading.get_ident(), time.monotonic() + seconds
 
     def interrupt(_signal: int, _frame: object) -> None:
         nonlocal expired
-        if running:
+        if running and time.monotonic() >= deadline:  # with several threads, CPU time runs ahead of the clock
             expired = True
             raise TimeLimitReached
 
@@ -128,9 +130,11 @@ def _call_interruptibly[T](function: Callable[[], T], seconds: float, last_words
     watchdog = threading.Thread(target=watch, daemon=True)
     try:
         watchdog.start()
+        signal.setitimer(signal.ITIMER_VIRTUAL, min(seconds, _LONGEST_TIMER), _REPEAT_SECONDS)
         return function()
     finally:
         running = False
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         finished.set()
         watchdog.join()
         signal.signal(_SIGNAL, previous)

@@ -1,6 +1,7 @@
 """Makes tasks ready to sample: tokenises each prompt once, passes over one that is too long, and runs the task hook."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tpu_grpo.records import Task
@@ -31,6 +32,11 @@ class TaskPreparer:
         if prompt is None or len(prompt) > self.max_prompt_tokens:
             return None
         return ReadyTask(task, prompt)
+
+    def first(self, tasks: Iterable[Task], count: int) -> list[ReadyTask]:
+        """The first `count` tasks that fit, or fewer."""
+        fitting = (ready for ready in map(self.prepare, tasks) if ready is not None)
+        return list(itertools.islice(fitting, count))
 
     def length(self, task: Task) -> int | None:
         """The prompt's tokens, or None if it is so far over the limit that they were not all counted."""

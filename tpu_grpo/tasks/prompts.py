@@ -3,7 +3,6 @@
 import copy
 import logging
 import re
-import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 _PIECE_CHARACTERS = 1 << 16
 _SHOWN_CHARACTERS = 20_000
+_ENDING_TOKENS = 16  # enough for a tag, even at one token a character
 
 # `apply_chat_template` takes these itself, so they would change the call and never reach the template.
 _RESERVED_KWARGS = {
@@ -82,20 +82,16 @@ class PromptBuilder:
                 "Check the messages, data.system_prompt and data.template_kwargs."
             ) from error
 
-    def describe(self, task: Task) -> str:
-        """The task's prompt as the model sees it, for the terminal."""
-        text = self.render(self.messages(task))
+    def describe(self, prompt: Sequence[int]) -> str:
+        """A prompt for the terminal. It is decoded from its ids, so what the tokenizer loses is missing here too."""
+        text = self.decode(prompt)
         if len(text) > _SHOWN_CHARACTERS:
             text = f"{text[:_SHOWN_CHARACTERS]}\n... and {len(text) - _SHOWN_CHARACTERS:,} more characters"
         return terminal.quoted(text)
 
-    def after_reply(self, messages: Sequence[Message], observation: Message) -> str:
-        """The text between the content of a reply to `messages` and the start of the next reply."""
-        mark = f"reply{uuid.uuid4().hex}"
-        text = self.render([*messages, {"role": "assistant", "content": mark}, observation])
-        if mark not in text:
-            raise InputError("The model's chat template drops earlier replies, so it cannot hold a conversation.")
-        return text.rpartition(mark)[2]
+    def opens_thinking(self, prompt: Sequence[int]) -> bool:
+        """Whether the chat template has ended this prompt with `<think>`, so that the reply starts as thinking."""
+        return self.decode(prompt[-_ENDING_TOKENS:]).rstrip().endswith(("<think>", "<thinking>"))
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of these ids, special tokens included."""

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import re
 from collections.abc import Iterator
 
@@ -58,9 +59,10 @@ def read_lines(path: epath.Path) -> Iterator[str]:
 
 def _open(path: epath.Path, mode: str, encoding: str | None = None, errors: str | None = None) -> fsspec.core.OpenFile:
     # epath opens text only as UTF-8, and `fsspec.open` gives a meaning to * and :: in a file's name.
-    protocol, _ = fsspec.core.split_protocol(str(path))
+    name = str(path) if "://" in str(path) else os.path.abspath(path)
+    protocol, _ = fsspec.core.split_protocol(name)
     compression = "gzip" if path.suffix.lower() == ".gz" else None
-    return fsspec.core.OpenFile(fsspec.filesystem(protocol), str(path), mode, compression, encoding, errors)
+    return fsspec.core.OpenFile(fsspec.filesystem(protocol), name, mode, compression, encoding, errors)
 
 
 def _detect_encoding(path: epath.Path) -> str:
@@ -76,7 +78,8 @@ def _detect_encoding(path: epath.Path) -> str:
         while len(head) % 4 or re.search(b"[\xd8-\xdb]", head[-2:]):  # Do not end on half a character.
             head = head[:-1]
         for match in charset_normalizer.from_bytes(head, cp_isolation=_WIDE_ENCODINGS, threshold=math.inf):
-            if re.search("[\x01-\x7f]{2}", str(match)):  # Read at the wrong width, no ASCII word is left.
+            # Read at the wrong width, a text has NULs, or neither an ASCII word nor a second line.
+            if "\0" not in str(match) and re.search("[\x01-\x7f]{2}|\n.", str(match)):
                 return match.encoding.replace("_", "-")
     # The first byte beyond ASCII decides, because charset_normalizer takes UTF-8 such as "∑∫√" for Windows-1252.
     with _open(path, "rt", "utf-8", "surrogateescape") as file:

@@ -33,7 +33,8 @@ def train(config: Config) -> str:
 
         inputs, folder = hosts.on_each(start)
         terminal.say(f"Training {config.model.name} on {len(inputs.tasks):,} tasks, in {folder.path}.")
-        terminal.say(f"The first prompt, as the model sees it:\n{inputs.prompts.describe(inputs.tasks[0])}")
+        (first,) = inputs.preparer.first(inputs.tasks, 1)
+        terminal.say(f"The first prompt, as the model sees it:\n{inputs.prompts.describe(first.prompt)}")
         from tpu_grpo.trainer import training
 
         training.train(inputs, folder, signals)
@@ -61,7 +62,10 @@ def evaluate(config: Config, folder: RunFolder) -> None:
 
 
 def export(config: Config, folder: RunFolder, out: str, step: int | None = None, dtype: str = "float32") -> int:
-    """Writes a checkpoint, by default the last, to `out` as a Hugging Face folder. Returns its step."""
+    """Writes a checkpoint, by default the last, to `out` as a Hugging Face folder. Returns its step.
+
+    It loads the whole model on JAX's first device, so on a TPU host set JAX_PLATFORMS=cpu before JAX is imported.
+    """
     check_adapters(folder.config(), config)
     if config.model.maxtext:
         _prepare_host(config)

@@ -17,7 +17,6 @@ from tpu_grpo.records import Task
 from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.system import terminal
 from tpu_grpo.tasks.history import History
-from tpu_grpo.tasks.preparing import ReadyTask
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.trainer.data import usable_eval_tasks
 from tpu_grpo.trainer.inputs import load_inputs
@@ -33,12 +32,11 @@ def check(config: Config) -> None:
         tasks, prompts = inputs.tasks, inputs.prompts
         eval_tasks = usable_eval_tasks(inputs.eval_tasks, tasks, inputs.preparer)
         terminal.say(f"{len(tasks):,} training tasks and {len(eval_tasks):,} held-out ones.")
-        first = [ReadyTask(task, prompts.encode(task)) for task in tasks[:_TRIED_TASKS]]
-        # Decoded from the ids, so that whatever the tokenizer loses is missing here too.
-        terminal.say(f"The first prompt, as the model sees it:\n{terminal.quoted(prompts.decode(first[0].prompt))}")
+        first = inputs.preparer.first(tasks, _TRIED_TASKS)
+        terminal.say(f"The first prompt, as the model sees it:\n{prompts.describe(first[0].prompt)}")
         tried = [ready.task for ready in inputs.preparer.hooked(first, History(1), ())]
         added = _try_player(inputs.player, tried, prompts, config) if inputs.player else 0
-        _show_lengths([len(prompts.encode(task)) for task in tasks], added, config.rollout.max_prompt_tokens)
+        _show_lengths(list(map(inputs.preparer.length, tasks)), added, config.rollout.max_prompt_tokens)
         for column, ids in inputs.rewards.gaps(tasks).items():
             terminal.warn(f"{len(ids):,} tasks have no {column!r}, which a reward reads. The first is {ids[0]!r}.")
         _warn_of_missing_weights(config.model)
@@ -57,7 +55,7 @@ def _try_player(player: Player, tasks: Sequence[Task], prompts: PromptBuilder, c
     failed = [each for each in rehearsals if each.error]
     if not openings:
         raise InputError(f"The {name} failed on task {failed[0].task.id!r}: {failed[0].error}")
-    text = terminal.quoted(prompts.decode(openings[0]))
+    text = prompts.describe(openings[0])
     terminal.say(f"With the {name}'s {addition}, that is {len(openings[0])} tokens:\n{text}")
     shortest = min(map(len, openings))
     if shortest >= config.rollout.total_tokens:
@@ -73,13 +71,18 @@ def _try_player(player: Player, tasks: Sequence[Task], prompts: PromptBuilder, c
     return longest_addition(rehearsals, prompts)
 
 
-def _show_lengths(own: Sequence[int], added: int, limit: int) -> None:
-    """A task is passed over for the length of its `own` prompt, before a player has added anything."""
-    lengths = [length + added for length in own]
+def _show_lengths(own: Sequence[int | None], added: int, limit: int) -> None:
+    """A task is passed over for the length of its `own` prompt, before a player has added anything.
+
+    None stands for a prompt that is too long to count.
+    """
+    counted = [length for length in own if length is not None]
+    lengths = [length + added for length in counted]
     percentiles = ", ".join(f"p{p} {np.percentile(lengths, p, method='higher')}" for p in (50, 90, 95, 99))
     terminal.say(f"Prompt tokens: min {min(lengths)}, {percentiles}, max {max(lengths)}.")
-    too_long = sum(length > limit for length in own)
-    terminal.say(f"{too_long:,} prompts exceed rollout.max_prompt_tokens ({limit}), and would be passed over.")
+    too_long = sum(length > limit for length in counted)
+    passed_over = too_long + own.count(None)
+    terminal.say(f"{passed_over:,} prompts exceed rollout.max_prompt_tokens ({limit}), and would be passed over.")
     pushed_over = sum(length > limit for length in lengths) - too_long
     if pushed_over:
         terminal.warn(

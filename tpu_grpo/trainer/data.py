@@ -81,7 +81,7 @@ def _hold_out(
     ranked = sorted(tasks, key=lambda task: hashlib.sha256(task.id.encode()).digest())
     held_out = _with_copies(ranked, count, content)
     if run and held_out != ranked[:count]:
-        # Version 0.1.0 took no notice of copies. The tasks that a run trains on tell which split is its own.
+        # The first release took no notice of copies. The tasks that a run trains on tell which split is its own.
         started_on = run.fingerprint(DATA_SET)
         if started_on and started_on == fingerprint(_without(tasks, ranked[:count])):
             held_out = ranked[:count]

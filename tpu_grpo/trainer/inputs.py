@@ -14,6 +14,7 @@ from tpu_grpo.episodes.session import Player
 from tpu_grpo.errors import InputError
 from tpu_grpo.models.architecture import Architecture
 from tpu_grpo.models.source import describe_model, export_record
+from tpu_grpo.models.tokenizer import check_round_trip
 from tpu_grpo.records import Task
 from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rewards.functions import load_reward
@@ -87,12 +88,14 @@ def load_inputs(config: Config, run: RunFolder | None = None) -> Inputs:
             json_schema=rollout.json_schema,
         )
     preparer = TaskPreparer(prompts, rollout.max_prompt_tokens, hook)
-    if not any(map(preparer.prepare, tasks)):
+    first = preparer.first(tasks, 1)
+    if not first:
         length = preparer.length(tasks[0]) or f"over {2 * rollout.max_prompt_tokens}"
         raise InputError(
             f"Every prompt is longer than rollout.max_prompt_tokens ({rollout.max_prompt_tokens}); "
             f"the first has {length} tokens. Raise that limit."
         )
+    check_round_trip(tokenizer, first[0].task.question)
     player = players.load_player(config)  # last, since it may start processes
     return Inputs(config, architecture, tokenizer, prompts, preparer, rewards, tasks, eval_tasks, player, grammar)
 
