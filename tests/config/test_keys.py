@@ -60,6 +60,8 @@ def suggestion(setting):
     ("key", "meant"),
     {
         "rl.beta": "rl.kl_weight",
+        "episode.max_steps": "episode.max_turns",
+        "eval.num_generations": "eval.samples",
         "rl.epsilon_high": "rl.clip_high",
         "max_completion_length": "rollout.max_completion_tokens",
         "train.max_steps": "train.steps",
@@ -96,6 +98,9 @@ def test_an_unknown_key_suggests_its_counterpart(key, meant):
     [
         "train.adam_eps",
         "train.adam_epsilon",
+        "train.epsilon",
+        "train.adam.beta",
+        "eval.batch_size",
         "train.adam_beta1",
         "train.warmup_ratio",
         "train.num_train_epochs",

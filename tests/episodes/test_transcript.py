@@ -1,5 +1,6 @@
 """The transcript's count of tokens, and what keeping it costs."""
 
+import gc
 import time
 
 import numpy as np
@@ -37,6 +38,8 @@ def test_200_turns_of_100_tokens_take_under_half_a_second(resends):
     session = Session(task(), PromptBuilder(TOKENIZER), ROOMY, lambda *_: reply)
     observation = {"role": "user", "content": "o" * 45}
     session.answer([observation])
+    gc.collect()
+    gc.freeze()  # as a run does, or the collector's walks over other tests' objects would be timed
     start = time.thread_time()
     for _ in range(199):
         if resends:

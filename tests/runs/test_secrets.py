@@ -77,6 +77,7 @@ def test_neither_new_settings_nor_wandb_get_a_key(tmp_path, monkeypatch, capsys)
         "rewards.0.args={headers: {Authorization: Bearer SECRET}}",
         "rewards.0.args.api_keys=[SECRET]",
         "rewards.0.args.url=postgres://me:SECRET@db/tasks",
+        "rewards.0.args.url=https://judge/v1?key=SECRET&n=1",
         "episode={environment: a:B, args: {db_password: SECRET}}",
         "episode.command=[agent, --api-key, SECRET]",
         "episode.command=[agent, --api-key=SECRET]",
@@ -88,7 +89,19 @@ def test_a_secret_in_the_config_is_known_by_its_name(setting):
     assert terminal.printable(f"401 for {KEY}.") == "401 for [hidden]."
 
 
-@pytest.mark.parametrize("name", ["HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "PGPASSWORD", "JUDGE_KEY", "OPENAI_API_KEY_2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HF_TOKEN",
+        "AWS_SECRET_ACCESS_KEY",
+        "PGPASSWORD",
+        "JUDGE_KEY",
+        "OPENAI_API_KEY_2",
+        "HF_TOKEN_WRITE",
+        "GITHUB_PAT",
+        "DB_PASS",
+    ],
+)
 def test_a_secret_in_the_environment_is_known_by_its_name(monkeypatch, name):
     monkeypatch.setenv(name, "made-up-value")
     assert terminal.printable("a made-up-value") == "a [hidden]"
@@ -97,7 +110,13 @@ def test_a_secret_in_the_environment_is_known_by_its_name(monkeypatch, name):
 def test_innocent_names_and_placeholders_are_left_alone(monkeypatch):
     args = {"max_tokens": 10_000_000, "eos_token": "<|im_end|>", "answer_key": "ground_truth", "tokenizer": "a/b-1234"}
     variables = {"TOKENIZERS_PARALLELISM": "disabled", "HF_TOKEN_PATH": "/keys/token", "OPENAI_API_KEY": "EMPTY"}
+    args["token"], variables["ANSWER_KEY"] = "<answer>", "solution"
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert "[hidden]" not in shown_config(load_config(None, [f"rewards.0.args={args}"]))
     assert terminal.printable(str(args | variables)) == str(args | variables)
+
+
+def test_a_secret_that_a_message_has_cut_short_is_hidden_too(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", KEY)
+    assert terminal.printable(f"returned '{KEY[:-2]} after {KEY[3:]}") == "returned '[hidden] after [hidden]"

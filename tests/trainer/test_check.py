@@ -92,4 +92,4 @@ def test_the_first_prompt_is_decoded_from_its_ids(check, tmp_path):
     tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     tokenizer.normalizer = normalizers.Replace("~~~", "")
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    assert "| u:lost;a:\n" in check(rows=[{"prompt": "lo~~~st", "answer": "a"}])[1]
+    assert "| s:lost;u:a;a:\n" in check("data.system_prompt=lo~~~st")[1]

@@ -41,7 +41,7 @@ _OTHER_NAMES = {
     ),
     "rollout.regex": "vllm_guided_decoding_regex vllm_structured_outputs_regex",
     "episode.environment": "env environment_factory",
-    "episode.max_turns": "max_assistant_turns",
+    "episode.max_turns": "max_assistant_turns episode_max_steps",
     "rl.loss": "loss_type loss_algo loss_mode loss_agg_mode importance_sampling_level",
     "rl.num_generations": "rollout_n rl_n group_size",
     "rl.num_iterations": "ppo_epochs",
@@ -61,7 +61,7 @@ _OTHER_NAMES = {
     "eval.path": "val_files eval_dataset eval_dataset_name",
     "eval.split": "dataset_test_split",
     "eval.every": "eval_steps test_freq eval_every_n_steps eval_interval",
-    "eval.samples": "num_generations_eval val_kwargs_n num_eval_passes",
+    "eval.samples": "eval_num_generations num_generations_eval val_kwargs_n num_eval_passes",
     "eval.temperature": "val_kwargs_temperature",
     "run.dir": "output_dir default_local_dir checkpoint_root_directory base_output_directory",
     "run.seed": "data_shuffle_seed",
@@ -71,6 +71,7 @@ _OTHER_NAMES = {
 }
 _COUNTERPARTS = {name: key for key, names in _OTHER_NAMES.items() for name in names.split()}
 _VAGUE = {"name", "path", "args", "alpha", "weight", "every", "function", "checkpoint", "overrides", "dir", "timeout"}
+_VAGUE |= {"epsilon", "beta", "max_steps", "batch_size"}
 """Outside its own section, such a name is likely to mean something else."""
 
 
@@ -89,10 +90,11 @@ def _match(parts: list[str], known: Sequence[str]) -> str | None:
     """The more of the key's last parts agree, the surer the match, so the whole key is tried first."""
     for start in range(len(parts)):
         name = "_".join(parts[start:])
-        if name in _COUNTERPARTS:
-            return _COUNTERPARTS[name]
-        if name in _VAGUE and len(parts) > 1:
+        counterpart = _COUNTERPARTS.get(name, "")
+        if name in _VAGUE and len(parts) > 1 and not counterpart.startswith(f"{parts[0]}."):
             return None
+        if counterpart:
+            return counterpart
         similar = [(_likeness(name, ending), key) for key in known for ending in _endings(key, whole=start == 0)]
         score, best = max(similar, key=lambda pair: pair[0])
         if score:

@@ -18,8 +18,11 @@ _PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
 _ROWS_AT_ONCE = 8192
 
 
-def check_tensors(folder: Path, read: Collection[str]) -> None:
-    """`read` names the tensors that the loader takes. A tied model may also repeat its embedding as its head."""
+def check_tensors(folder: Path, read: Collection[str] | None = None) -> None:
+    """`read` names the tensors that the loader takes; without it, only the files and the dtypes are checked.
+
+    A tied model may also repeat its embedding as its head.
+    """
     with contextlib.ExitStack() as stack:
         tensors: dict[str, Any] = {}
         for path in sorted(folder.glob("*.safetensors")):
@@ -35,6 +38,8 @@ def check_tensors(folder: Path, read: Collection[str]) -> None:
                 raise InputError(f"{path} holds {repeated[0]}, and so does another file there. Remove the stale one.")
             tensors |= {name: file.get_slice(name) for name in names}
 
+        if read is None:
+            read = {name for name in tensors if not _BUFFER.fullmatch(name)}
         unread = [name for name in tensors if name not in read and name != _HEAD and not _BUFFER.fullmatch(name)]
         if unread:
             raise InputError(

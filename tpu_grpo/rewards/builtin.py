@@ -8,8 +8,7 @@ from typing import Any
 from tpu_grpo.rewards.equality import same_value
 from tpu_grpo.rewards.final_answers import after_thinking, final_answer
 
-STARTS_IN_THINKING = "starts_in_thinking"
-"""The column that is true where the chat template has opened the completion's thinking."""
+STARTS_IN_THINKING = "starts_in_thinking"  # The column that is true where the chat template has opened a <think>.
 
 
 def math_answer(

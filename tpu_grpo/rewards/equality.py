@@ -9,28 +9,37 @@ from tpu_grpo.rewards.final_answers import MAX_ANSWER_CHARS, WORD
 from tpu_grpo.rewards.math_process import MathProcess, is_close
 
 _MATH_VERIFY = MathProcess()
+_CHANGES_VALUE = (
+    r"(?i:\b(?:or|and|not?|to|than|but|except|least|most|maybe|plus|minus|negative|twice|root|log|over|under"
+    r"|squared|cubed|half|halves|factorial|thirds?|quarters|\w+(?<!mon|leng|wid)ths|north|south|east|west"
+    r"|(?:ten|dozen|hundred|thousand|lakh|\w+illion)s?)\b)"
+)
+_WORDS = rf"(?:(?!{_CHANGES_VALUE})\p{{L}}[\p{{L}}'\u2019]*+[ ,/]?)"  # one word that leaves a value as it is
+_LEAD_IN = rf"^(?:{_WORDS}{{2,}}?(?<= )|\p{{L}}+: |\p{{Han}}*是|\p{{L}}{{4}}[\p{{L}} ]*= ?|about |approximately |≈ ?)"
+_UNIT = (  # A common measure, or any plural noun.
+    rf"(?!{_CHANGES_VALUE})"
+    r"(?:[kcm]?m|k?g|m?l|[sh]|sec|min|hr|ft|in|yd|mi|lb|oz|mph|st|nd|rd|th|feet|foot|inch|people|children|(?:wo)?men"
+    r"|dollar|cent|second|minute|hour|day|week|month|year|mile|meter|liter|gallon|pound|cup|degree|unit"
+    r"|old|left|each|total|[个元米岁天人]|(?=\w{4})\w*[aeiou]\w*(?<![su])s)(?:\^\{?[23]\}?|[²³])?"
+)
 _SPELLINGS: list[tuple[str, Any]] = [  # Other ways to write one value, each with its replacement.
-    (r"\\(?:text\w*|mathrm|mbox) ?\{([^{}]*)\}", r" \1"),
-    (r"\\?[$€£¥₹]|(?<!\\)\\[()\[\]]|`|\^\{?\\circ\}?|°|\\!\s*|\.\s*$", ""),  # delimiters, currency and degrees
-    (r"(?:(?<!\\)\\[, ;]|\s)+", " "),
-    (r"^ ?(?:\p{L}[\p{L} ]*(?:: | is | are )|\p{L}*是)?(?:about |approximately |≈|\\approx)? ?", ""),  # a lead-in
-    (r"^[-+*/\u00d7(). \d=]+= ?(?=-?[\d./]+ ?$)", ""),  # the sum before its result
-    (r"^<([^<>,]*)>$|\\boxed (.*)", r"\1\2"),
+    (r"\\?[$€£¥₹]|(?<!\\)\\[()\[\]]|`|\^\{?\\circ\}?|\p{So}|\\!\s*|[.。]\s*$", ""),  # delimiters, currency, degrees
+    (r"(?:(?<!\\)\\[, ;]|\\q?quad|\s)+", " "),
+    (rf"(?<=[\d}})])\ ?\\(?:text|mathrm|mbox) ?\{{ ?{_WORDS}+\}}(?:\^\{{?[23]\}}?)?$", ""),  # a unit that LaTeX marks
+    (r"\\(?:text\w*|mathrm|mbox) ?\{ ?([^{}]*?) ?\} ?", r" \1 "),
+    (r"^[<*]([^<>,]*)[>*]$|\\boxed (.*)", r"\1\2"),
+    (rf"{_LEAD_IN}(?=-?\d|\\)", ""),
+    (r"^(?:[-+*/\u00d7(). \d=]|\\times)+= ?(?=-?[\d./]+$)", ""),  # the sum before its result
     (r"\{,\}", ","),
     (r"(?<![\d.,(\[]|\\\{)\b[1-9]\d{0,2}(?:[, ]\d{3})+(?![\d/)\]])", lambda found: regex.sub("[, ]", "", found[0])),
     (r"^(-?[\d.]+)[eE]([-+]?\d+)\b", r"\1 \\times 10^{\2}"),
-    (r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln)\b", r"\\\1"),
     (r" ?(?:\\?%|percent\b)", r"\\%"),
+    # After a plain number: words that end in a unit, the rest of a sentence, or a remark. 3m is a product.
+    (rf"(?i)^(-?[\d./ ]*\d(?:\\%)?)(?: {_WORDS}*?\b|(?![a-z]\b)){_UNIT}$", r"\1"),
+    (rf"^(-?[\d./]+) (?:(?:{_WORDS}(?<=\W|$)){{4,}}|\((?:{_WORDS}(?<= )){{2}}[^()]*\))$", r"\1"),
+    (r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln)\b", r"\\\1"),
+    (r"(?<=[\d)])(?<![_^]\d)(?=\(\d)", r" \\cdot "),
 ]
-_UNIT = (  # A common measure, a word of another script, or any plural noun.
-    r"[kcm]?[mgl]|[sh]|sec|min|hr|ft|in|yd|mi|lb|oz|mph|st|nd|rd|th|usd|feet|foot|inch|people|children|(?:wo)?men"
-    r"|dollar|cent|second|minute|hour|day|week|month|year|mile|meter|liter|gallon|pound|cup|degree|unit"
-    r"|[^a-z\p{Greek}万亿千百]+|(?=\w{4})\w*[aeiou]\w*(?<![su])s"
-)
-_CHANGES_VALUE = (
-    r"\b(?:or|and|not|to|than|least|most|more|less|plus|minus|squared|cubed|factorial|hal(?:f|ves)|thirds?|quarters"
-    r"|\w+(?<!mon|leng|wid)ths|(?:dozen|hundred|thousand|\w+illion)s?)\b"
-)
 _PLAIN_NUMBER = regex.compile(
     r"(?P<sign>[-+]?) ?(?:(?P<decimal>\d+\.?\d*|\.\d+)"
     r"(?: ?(?:\\times|\\cdot|[\u00d7*]) ?10\^\{?(?P<power>[-+]?\d{1,3})\}?)?"
@@ -50,26 +59,23 @@ def same_value(reference: str, attempt: str) -> bool:
         rounded, one_is_percent = "." in a[0] + b[0], a["percent"] != b["percent"]
         shares = [_value(number) / (100 if number["percent"] else 1) for number in (a, b)]
         return is_close(_value(a), _value(b), rounded) or (one_is_percent and is_close(shares[0], shares[1], rounded))
-    # math-verify would read a word as the product of its letters, and "4 5" as a sum.
-    both = f"{reference}, {attempt}"
-    has_word = any(len(word) > 2 and word != "and" for word in WORD.findall(both))
-    is_text = has_word or (reference + attempt).isalpha() or regex.search(r"(?<![\w^{]|\\frac )\d+ \d", both)
+    is_text = (reference + attempt).isalpha() or _is_text(reference) or _is_text(attempt)
     if is_text or reference == attempt or not attempt:
-        return bool(attempt) and reference.casefold().split() == attempt.casefold().split()
+        spelt = [regex.sub("[{}]", "", answer).casefold().split() for answer in (reference, attempt)]
+        return bool(attempt) and spelt[0] == spelt[1]
     return _MATH_VERIFY.equal(reference, attempt)
 
 
 def _tidy(answer: str) -> str:
-    """In one spelling, and without a unit or a remark in brackets after its value."""
     for pattern, replacement in _SPELLINGS:
         answer = regex.sub(pattern, replacement, answer).strip()
-    found = regex.fullmatch(r"(.*?[\d})%π]) ?(\p{L}[\p{L} /]*(?:\^\{?[23]\}?|[²³])?|(?<= )\(\p{L}{2}[^()]*\))", answer)
-    if not found or regex.search(_CHANGES_VALUE, found[2].lower()):
-        return answer
-    # A lone letter is a unit only apart from a plain number: 3m and x + 3 m are products.
-    shortest = 1 if regex.match(r"[-\d./]+(?: \p{L}|\p{Han})", answer) else 2
-    words = regex.findall(rf"\p{{L}}{{{shortest},}}", found[2].lower())
-    return found[1] if found[2][0] == "(" or any(regex.fullmatch(_UNIT, word) for word in words) else answer
+    return answer
+
+
+def _is_text(answer: str) -> bool:
+    """math-verify reads a word as a product of letters, "4 5" as a sum, 3:30 as a ratio, and 52_8 as 52."""
+    is_prose = any(len(word) > 2 for word in WORD.findall(answer)) and not regex.search(r"[-+*/^=\\]", answer)
+    return is_prose or bool(regex.search(r"(?<![\w^{]|\\frac )\d+ \d|\d:\d\d\b|\d_", answer))
 
 
 def _value(number: regex.Match[str]) -> Fraction:

@@ -6,26 +6,26 @@ MAX_ANSWER_CHARS = 1000  # Bounds the work on degenerate text. No real final ans
 
 WORD = regex.compile(
     r"(?:\\(?:text|mathrm|begin|end)\{[^{}]*\}|\\[a-zA-Z]+)(*SKIP)(*FAIL)"  # LaTeX holds no words,
-    r"|\b(?:pi|sqrt|sin|cos|tan|log|ln|mod)\b(*SKIP)(*FAIL)"  # and the names of functions are none
+    r"|\b(?:pi|sqrt|sin|cos|tan|log|ln|mod|and|or)\b(*SKIP)(*FAIL)"  # and these belong to formulas
     r"|(?<![\da-zA-Z])[a-zA-Z'\u2019]{2,}|\b[aAI](?= \w)|[^\W\d_a-zA-Z\p{Greek}]+"
 )
 _MARK = regex.compile(
     r"\\(?:boxed|fbox) ?(?:(?P<box>\{(?:[^{}]++|(?&box))*+\})|(?P<unclosed>\{.*))|<answer>(?P<tags>.*?)(?:</answer>|$)"
-    r"|(?<!#)####(?!#| *(?:\d+\. +)?[a-z]{2}[^\n]*\n)"  # with a word after it and more lines below, it is a heading
-    r"|\banswer *:|\bthe (?:final |correct )?answer is\b *:?",
+    r"|(?<!#)####(?!#| *(?:\d+\. +)?[a-z]{2,}(?:[ :][^\n]*)?\n)"  # a word, and lines below it, make a heading
+    r"|(?:(?<![a-z] )|(?<=final ))\banswer *:|\bthe (?:final |correct )?answer is\b(?! (?:correct|right)\b) *:?",
     regex.IGNORECASE | regex.DOTALL,
 )
 # A closing $ touches its formula, and is not followed by a digit: "$5 or $6" is money.
 _FORMULA = r"(?s:\$\$[^$]+\$\$|\$[^$\n]*[^\s$]\$(?!\d)|\\\(.+?\\\)|\\\[.+?\\\])"
 _NUMBER = r"(?:(?<![\w)%])-)?[$€£]?(?:\d+ (?=\d+/\d))?\.?\d+(?:[, ]\d{3}(?!\d))*(?:[./]\d+)?(?: ?%| percent)?"
-# The minus sign, odd spaces and full-width characters. NFKC would also turn 2² into 22.
-_TO_ASCII = {0x2212: "-", 0xA0: " ", 0x2009: " ", 0x202F: " "} | {i: chr(i - 0xFEE0) for i in range(0xFF01, 0xFF5F)}
+# Minus signs, odd spaces and full-width characters. NFKC would also turn 2² into 22.
+_TO_ASCII = str.maketrans("\u2212\u2013\xa0\u2009\u202f", "--   ") | {i: i - 0xFEE0 for i in range(0xFF01, 0xFF5F)}
 
 
 def after_thinking(text: str, starts_in_thinking: bool = False) -> str:
     """What follows the text's thinking, which is nothing if that never ends."""
-    *thoughts, rest = regex.split(r"</think(?:ing)?>", text)
-    unfinished = regex.search(r"<think(?:ing)?>", rest) or (starts_in_thinking and not thoughts)
+    *thoughts, rest = regex.split(r"(?i)</think(?:ing)?>|\[/think\]", text)
+    unfinished = regex.search(r"(?i)<think(?:ing)?>|\[think\]", rest) or (starts_in_thinking and not thoughts)
     return "" if unfinished else rest.strip()
 
 
@@ -45,10 +45,11 @@ def _last_marked(text: str) -> str:
         return "" if marks else text
     if marks[-1].lastgroup is None:  # The answer is the rest of the sentence.
         rest = text[marks[-1].end() :].lstrip()[: MAX_ANSWER_CHARS + 1]
-        return regex.findall(rf"^((?:{_FORMULA}|.)*?)(?:\.\s|,? (?:because|since) |\n|</\w+>|<\||$)", rest)[0]
+        return regex.findall(rf"^((?:{_FORMULA}|.)*?)(?:\.\s|,? (?:because|since|which) |\n|</\w+>|<\||$)", rest)[0]
     answers, start = [], marks[-1].end()
     for mark in reversed(marks):
-        if mark.lastgroup is None or set(WORD.findall(text[mark.end() : start])) - {"and", "or"}:
+        between = regex.findall(rf"{WORD.pattern}|(?<![_{{])\d", text[mark.end() : start])  # words and numbers
+        if mark.lastgroup is None or set(between) - {"maybe", "perhaps"}:
             break  # It is not adjacent to the answers after it.
         content = (mark["box"][1:-1] if mark["box"] else mark["tags"])[: MAX_ANSWER_CHARS + 1]
         answers.append(_last_marked(content).strip())
@@ -59,12 +60,14 @@ def _last_marked(text: str) -> str:
 def _last_value(text: str) -> str:
     if len(text) > MAX_ANSWER_CHARS:  # Cut between words, so that the end of a long number is not taken for a number.
         text = "".join(regex.split(r"\s", text[-MAX_ANSWER_CHARS:], maxsplit=1)[1:])
-    formulas = [found for found in regex.finditer(_FORMULA, text) if len(found[0].strip("$\\()[] ")) > 1]  # not $x$
+    lists = regex.finditer(rf"{_FORMULA}(?:(?:,|,? and|,? or) {_FORMULA})*", text)
+    formulas = [found for found in lists if len(found[0].strip("$\\()[] ")) > 1]  # $x$ is only a name
     if formulas and not regex.search(r"\d", text[formulas[-1].end() :]):
         return formulas[-1][0]
     for stretch in reversed(regex.split(rf"{WORD.pattern}|\n|[.:!?] ", text)):
         if regex.search(r"\d|\\[a-z]", stretch):
+            stretch = regex.sub(r"^\W*(?:and|or)\b|\W*\b(?:and|or)\W*$", "", stretch)
             # Mere arithmetic, such as "5 + 13", may be an echo of the question, so only its last number counts.
             is_formula = regex.search(r"[a-zA-Z\\^π√]|[(\[].*, .*[)\]]", stretch)
-            return stretch if is_formula else regex.findall(_NUMBER, stretch)[-1]
-    return ""
+            return stretch if is_formula else (regex.findall(_NUMBER, stretch) or [stretch])[-1]
+    return text

@@ -57,27 +57,33 @@ def _serve(seconds: float) -> None:
     replies, sys.stdout = sys.stdout, sys.stderr
     logging.disable()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    import math_verify
-    from sympy import Add, Eq, Float, Mul, Pow
+    from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, latex2sympy
+    from math_verify import grader
+    from sympy import Float, Tuple
 
-    def same_number(a: Any, b: Any, *options: int, stock: Any = math_verify.grader.sympy_numeric_eq) -> bool:
+    def same_number(a: Any, b: Any, *options: int, stock: Any = grader.sympy_numeric_eq) -> bool:
         """The stock test has an absolute tolerance, within which all small values are equal."""
         if a.is_Matrix:
             return stock(a, b, *options)  # which comes back here for each entry
         a, b = a.doit(), b.doit()
         return a.is_number and b.is_number and is_close(a.evalf(30), b.evalf(30), a.has(Float) or b.has(Float))
 
-    math_verify.grader.sympy_numeric_eq = same_number
-    keeping_units = math_verify.LatexNormalizationConfig(units=False, malformed_operators=True, nits=True)
-    latex = math_verify.LatexExtractionConfig(normalization_config=keeping_units)
-
     def equal(*formulas: str) -> bool:
-        gold, attempt = (math_verify.parse(rf"\boxed{{{each}}}", [latex], parsing_timeout=None) for each in formulas)
-        is_equation = gold and isinstance(gold[0], Eq) and isinstance(gold[0].lhs, Add | Mul | Pow)
-        if is_equation and "=" not in formulas[1]:  # math-verify would cut x + y = 5 down to 5
+        # Not math-verify's own reading, which drops letters that could be units, and takes R for r.
+        options = NormalizationConfig(malformed_operators=True, nits=True), ConversionConfig(lowercase_symbols=False)
+        try:
+            pair = [latex2sympy(x, None, not grader.should_treat_as_complex(x), False, *options) for x in formulas]
+        except Exception:  # The parser raises plain Exception for what is no formula.
             return False
-        return math_verify.verify(gold, attempt, timeout_seconds=None)
+        equations = list(filter(grader.is_equation, pair))
+        if len(equations) == 1:  # x = 5 and f(x) = 2x name a value. math-verify would also cut x + y = 5 down to 5.
+            left, right = grader.take_first_relation(equations[0]).lhs, grader.take_last_relation(equations[0]).rhs
+            is_name = left.is_Symbol or isinstance(left, Tuple) or (left.is_Function and right.free_symbols)
+            if left.free_symbols and not is_name:
+                return False
+        return grader.verify(*pair, timeout_seconds=None)
 
+    grader.sympy_numeric_eq = same_number
     equal("x + 1", "1 + x")  # The first call builds the parser, which should not count against an answer.
     with contextlib.suppress(ValueError):  # macOS refuses this limit, as does a host with a lower one.
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))

@@ -10,17 +10,19 @@ from typing import Any, TextIO
 
 HIDDEN = "[hidden]"
 
+_SHORTEST_PIECE = 16  # of a secret that a message has cut short
 _SHORTEST = 8  # a placeholder such as EMPTY or none would also match ordinary text
 # These are matched against a name in lower case, with only its letters.
 _SURE = re.compile(
     "(secret|password|passwd|passphrase|credentials?|authorization|cookie"
     "|(api|access|secret|private|subscription)keys?|(api|access|auth|bearer|refresh|session|hf|hub)token)$"
-    "|^(token|auth)$"
 )
 _UNSURE = re.compile("(key|token|auth)$")  # judge_key, but also answer_key and eos_token
+_UNSURE_VARIABLE = re.compile(r"(?i)(^|_)(keys?|token|auth|pat|pass|secret)(_|$)")  # also HF_TOKEN_WRITE
 _ONE_WORD = re.compile(r"[\w.+/=~:-]+")
 _PLAIN_WORDS = re.compile(r"[a-zA-Z]{1,12}([_./-][a-zA-Z]{1,12})*[_.]?\d{0,2}")
-_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
+_ORDINARY = re.compile(r"[a-zA-Z]{1,12}|/[\w.-]+/[\w./-]+|https?://.*")  # one word, a path or an address
+_URL_PASSWORD = re.compile(r"(?:://[^/\s:@]*:(?=[^/\s@]+@)|[?&](?:api_?)?(?:key|token)=)([^/\s@&]+)")
 
 _in_configs: set[str] = set()
 
@@ -43,6 +45,16 @@ def without_secrets(settings: Any, name: str = "") -> Any:
     if isinstance(settings, list | tuple):
         return [without_secrets(item, name) for item in settings]
     return HIDDEN if _is_secret(name, settings) else hide(settings)
+
+
+def without_credentials(settings: Any, name: str = "") -> Any:
+    """Settings without what surely only grants access. What may also be a real setting, such as `answer_key`, stays."""
+    if isinstance(settings, dict):
+        return {key: without_credentials(item, str(key)) for key, item in settings.items()}
+    if isinstance(settings, list | tuple):
+        return [without_credentials(item, name) for item in settings]
+    is_credential = isinstance(settings, str) and len(settings) >= _SHORTEST and _SURE.search(_letters(name))
+    return HIDDEN if is_credential else settings
 
 
 @contextlib.contextmanager
@@ -108,9 +120,10 @@ def _in_environment(variables: tuple[tuple[str, str], ...]) -> set[str]:
     secrets = set()
     for name, value in variables:
         secrets.update(_URL_PASSWORD.findall(value))
-        named = _is_secret(name, value) or (_UNSURE.search(_letters(name)) and _ONE_WORD.fullmatch(value.strip()))
+        is_odd_word = _ONE_WORD.fullmatch(value.strip()) and not _ORDINARY.fullmatch(value)
+        named = _is_secret(name, value) or (_UNSURE_VARIABLE.search(name) and is_odd_word)
         if named and not os.path.isfile(value):  # GOOGLE_APPLICATION_CREDENTIALS only says where they are
-            secrets.add(value)
+            secrets.update([value, *value.split(",")])
     return secrets
 
 
@@ -131,4 +144,7 @@ def _replaced(value: Any, secrets: list[str]) -> Any:
     if isinstance(value, str):
         for secret in secrets:
             value = value.replace(secret, HIDDEN)
+            if secret[:_SHORTEST_PIECE] in value or secret[-_SHORTEST_PIECE:] in value:
+                for length in range(len(secret) - 1, _SHORTEST_PIECE - 1, -1):
+                    value = value.replace(secret[:length], HIDDEN).replace(secret[-length:], HIDDEN)
     return value

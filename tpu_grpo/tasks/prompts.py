@@ -91,7 +91,7 @@ class PromptBuilder:
 
     def opens_thinking(self, prompt: Sequence[int]) -> bool:
         """Whether the chat template has ended this prompt with `<think>`, so that the reply starts as thinking."""
-        return self.decode(prompt[-_ENDING_TOKENS:]).rstrip().endswith(("<think>", "<thinking>"))
+        return self.decode(prompt[-_ENDING_TOKENS:]).rstrip().lower().endswith(("<think>", "<thinking>", "[think]"))
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of these ids, special tokens included."""

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from glob import glob
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from tpu_grpo.config.schema import Config, Model
 from tpu_grpo.episodes.rehearsal import longest_addition, rehearse
 from tpu_grpo.episodes.session import Player
 from tpu_grpo.errors import InputError
+from tpu_grpo.models.tensors import check_tensors
 from tpu_grpo.records import Task
 from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.system import terminal
@@ -39,7 +41,7 @@ def check(config: Config) -> None:
         _show_lengths(list(map(inputs.preparer.length, tasks)), added, config.rollout.max_prompt_tokens)
         for column, ids in inputs.rewards.gaps(tasks).items():
             terminal.warn(f"{len(ids):,} tasks have no {column!r}, which a reward reads. The first is {ids[0]!r}.")
-        _warn_of_missing_weights(config.model)
+        _check_local_weights(config.model)
         if config.rewards:
             _try_rewards(inputs.rewards, tried, config.episode.played)
 
@@ -91,9 +93,13 @@ def _show_lengths(own: Sequence[int | None], added: int, limit: int) -> None:
         )
 
 
-def _warn_of_missing_weights(model: Model) -> None:
-    if os.path.isdir(model.name) and not model.maxtext and not glob("*.safetensors", root_dir=model.name):
+def _check_local_weights(model: Model) -> None:
+    """It reads only the files' headers."""
+    if model.maxtext or not os.path.isdir(model.name):
+        return
+    if not glob("*.safetensors", root_dir=model.name):
         terminal.warn(f"{model.name} has no .safetensors file, which training needs.")
+    check_tensors(Path(model.name))
 
 
 def _try_rewards(rewards: RewardCaller, tasks: Sequence[Task], played: bool) -> None:

@@ -84,7 +84,7 @@ def settings_digest(config: Config, tasks: Sequence[Task], sampling: Sampling, s
         keys["episode"] = Episodes.model_fields.keys() - {"max_concurrent", "max_failed_fraction", "health_check"}
         keys["rollout"].add("max_prompt_tokens")  # a part of the episode's budget
     # A project may move, and a key may be renewed.
-    settings = _without_folders(redaction.without_secrets(config.model_dump(include=keys)))
+    settings = _without_folders(redaction.without_credentials(config.model_dump(include=keys)))
     how = json.dumps([fingerprint(tasks), sampling, samples, settings], default=str)
     return FULL_DIGEST + hashlib.sha256(how.encode()).hexdigest()[:16]
 
