@@ -71,7 +71,7 @@ def test_a_run_keeps_its_split_on_resume_and_in_eval(tmp_path, monkeypatch, is_o
 
 
 def digest(*settings, name="multi-turn", answer="a"):
-    config = load_config(name, ["rewards=exact_match", "rewards.0.args.api_key=first", *settings])
+    config = load_config(name, ["rewards=exact_match", "rewards.0.args.api_key=the-first-key", *settings])
     tasks = read_tasks(config.data.path)
     tasks[-1].columns["answer"] = answer
     return settings_digest(config, tasks, Sampling(), 4)
@@ -91,7 +91,7 @@ def test_evaluations_are_compared_only_if_the_answers_and_the_episodes_are_alike
     ]
     assert len({digest(), digest(answer="b"), *map(digest, changes)}) == 2 + len(changes)
     moved = shutil.copytree(SHIPPED, tmp_path / "moved") / "multi-turn.yaml"
-    assert digest("episode.max_concurrent=8", "rewards.0.args.api_key=second", name=str(moved)) == digest()
+    assert digest("episode.max_concurrent=8", "rewards.0.args.api_key=the-second-key", name=str(moved)) == digest()
 
 
 @pytest.mark.parametrize(("reward", "verdict"), [("/ 8", "Verdict: no measurable"), ("/ 4", "No verdict: an earlier")])

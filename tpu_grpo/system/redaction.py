@@ -144,6 +144,7 @@ def _replaced(value: Any, secrets: list[str]) -> Any:
     if isinstance(value, str):
         for secret in secrets:
             value = value.replace(secret, HIDDEN)
+        for secret in secrets:
             if secret[:_SHORTEST_PIECE] in value or secret[-_SHORTEST_PIECE:] in value:
                 for length in range(len(secret) - 1, _SHORTEST_PIECE - 1, -1):
                     value = value.replace(secret[:length], HIDDEN).replace(secret[-length:], HIDDEN)
