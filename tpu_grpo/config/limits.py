@@ -27,6 +27,7 @@ CEILINGS = {
 }
 """The keys that a run need never reach. A run folder may therefore hold a larger value, and still opens."""
 
+_CONTAINERS = (dict, list, tuple)  # built once, since every data row is checked
 _EPISODES_A_STEP = 2**20
 _TOKENS_A_STEP = 2**34
 _SCHEMA_ITEMS = 65_000  # llguidance writes a rule for each item, and panics at 65,535 rules
@@ -38,7 +39,7 @@ def nests_too_deep(value: Any) -> bool:
     """Whether lists and mappings lie within one another more than `MAX_DEPTH` deep."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        containers = [each for each in level if isinstance(each, dict | list | tuple)]
+        containers = [each for each in level if isinstance(each, _CONTAINERS)]
         if not containers:
             return False
         level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
