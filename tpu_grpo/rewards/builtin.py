@@ -31,22 +31,22 @@ def regex_format(prompts: Sequence[str], completions: Sequence[str], pattern: st
     return [float(re.search(pattern, completion, re.DOTALL) is not None) for completion in completions]
 
 
-def _grade(completions: Sequence[str], answers: Sequence[Any], same: Callable[[str, str], bool]) -> list[float | None]:
-    return [
-        float(any(same(completion, text) for text in accepted)) if (accepted := _accepted(answer)) else None
-        for completion, answer in zip(completions, answers, strict=True)
-    ]
-
-
-def _accepted(answer: Any) -> list[str]:
-    """The texts that count as right. A list holds alternatives."""
+def alternatives(answer: Any) -> list[Any]:
+    """The values that a row's answer accepts: itself, or those of its list. Missing and blank ones are left out."""
     if isinstance(answer, list | tuple):
-        return [text for each in answer for text in _accepted(each)]
-    if isinstance(answer, dict):
-        raise TypeError(f"the answer {answer!r:.60} is not text, a number or a list of them")
-    if answer is None or (isinstance(answer, float) and math.isnan(answer)):
-        return []
-    return [text] if (text := str(answer).strip()) else []
+        return [value for each in answer for value in alternatives(each)]
+    is_missing = answer is None or (isinstance(answer, float) and math.isnan(answer)) or not str(answer).strip()
+    return [] if is_missing else [answer]
+
+
+def _grade(completions: Sequence[str], answers: Sequence[Any], same: Callable[[str, str], bool]) -> list[float | None]:
+    scores: list[float | None] = []
+    for completion, accepted in zip(completions, map(alternatives, answers), strict=True):
+        for value in accepted:
+            if isinstance(value, dict):
+                raise TypeError(f"the answer {value!r:.60} is not text, a number or a list of them")
+        scores.append(float(any(same(completion, str(value).strip()) for value in accepted)) if accepted else None)
+    return scores
 
 
 def _is_right(completion: str, answer: str) -> bool:

@@ -1,12 +1,10 @@
 """What can be known about a run without its weights. No JAX."""
 
 import contextlib
-import math
 import os
 from collections.abc import Sequence
 from glob import glob
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +14,7 @@ from tpu_grpo.episodes.session import Player
 from tpu_grpo.errors import InputError
 from tpu_grpo.models.tensors import check_tensors
 from tpu_grpo.records import Task
+from tpu_grpo.rewards.builtin import alternatives
 from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.system import terminal
 from tpu_grpo.tasks.history import History
@@ -125,17 +124,10 @@ def _own_answer(rewards: RewardCaller, task: Task, played: bool) -> str:
     answer = task.columns["answer"]
     if not isinstance(answer, list | tuple):
         return str(answer)
-    texts = [*_alternatives(answer)[:1], str(answer)]
+    texts = [str(first).strip() for first in alternatives(answer)[:1]] + [str(answer)]
     scores = rewards.score([_as_played(task, text) if played else task for text in texts], texts)
     totals = [score.total or 0.0 for score in scores]
     return texts[totals.index(max(totals))]
-
-
-def _alternatives(answer: Any) -> list[str]:
-    if isinstance(answer, list | tuple):
-        return [text for each in answer for text in _alternatives(each)]
-    missing = answer is None or (isinstance(answer, float) and math.isnan(answer)) or not str(answer).strip()
-    return [] if missing else [str(answer).strip()]
 
 
 def _as_played(task: Task, reply: str) -> Task:

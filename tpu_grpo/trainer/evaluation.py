@@ -60,8 +60,8 @@ class Evaluator:
     def confirm_baseline(self, log: Log) -> None:
         """Call while the sampler holds the base model, before a checkpoint is restored.
 
-        Version 0.1.0 did not record the answers or the episode settings of an evaluation. Its baseline still stands
-        if the base model earns the very same rewards now.
+        The first release did not record the answers or the episode settings of an evaluation. Its baseline still
+        stands if the base model earns the very same rewards now.
         """
         records = hosts.on_leader(lambda: list(log.read()))
         if not records or not self.tasks or records[-1]["step"] >= self._config.train.steps:
