@@ -13,7 +13,8 @@ TOO_DEEP = f"lists and mappings are nested deeper than the limit of {MAX_DEPTH}"
 SIZES = {
     **dict.fromkeys(("rollout.max_prompt_tokens", "rollout.max_completion_tokens", "episode.max_turn_tokens"), 2**21),
     "train.row_tokens": 2**22,
-    "train.prompts_per_step": 2**16,
+    **dict.fromkeys(("train.prompts_per_step", "train.minibatches"), 2**16),
+    "rl.max_draw_factor": 2**10,
     **dict.fromkeys(("rl.num_generations", "eval.samples", "rl.num_iterations", "model.lora.rank"), 2**13),
     **dict.fromkeys(("mesh.fsdp", "mesh.tp", "rollout.chips", "rollout.tp"), 2**14),
 }

@@ -132,6 +132,7 @@ class Rollout(Section):
     chips: Count | None = None
     tp: Count | None = None
     hbm_fraction: Fraction = 0.8
+    fused_decode: bool = True
     regex: Name | None = None
     json_schema: dict[str, Any] | None = None
 
@@ -172,6 +173,7 @@ class Episodes(Section):
     command: Annotated[tuple[str, ...], BeforeValidator(_words), Field(min_length=1)] | None = None
     max_turn_tokens: Count | None = None
     max_concurrent: Count = 256
+    lockstep: bool = False
     timeout: Positive = 300.0
     max_failed_fraction: Annotated[Weight, Field(lt=1)] = 0.25
     health_check: Name | None = None
@@ -199,6 +201,8 @@ class RL(Section):
     loss: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = "dapo"
     num_generations: Annotated[int, Field(ge=2)] = 8
     num_iterations: Count = 1
+    dynamic_sampling: bool = False
+    max_draw_factor: Count = 8
     advantage_scale: Literal["group", "batch", "none"] | None = None
     clip_low: Fraction = 0.2
     clip_high: Positive = 0.2
@@ -214,6 +218,7 @@ class Train(Section):
 
     steps: Count = 100
     prompts_per_step: Count = 8
+    minibatches: Count = 1
     learning_rate: Weight = 1e-6
     warmup_steps: Whole = 0
     weight_decay: Weight = 0.0
@@ -289,6 +294,11 @@ class Config(Section):
             raise ValueError("self_verification judges single-turn tasks, so it cannot go with an environment or agent")
         if self.data.task_hook_args and not self.data.task_hook:
             raise ValueError("data.task_hook_args needs data.task_hook")
+        if self.train.minibatches > self.train.prompts_per_step:
+            raise ValueError(
+                f"train.minibatches ({self.train.minibatches}) exceeds train.prompts_per_step "
+                f"({self.train.prompts_per_step}), and each mini-batch needs a whole group"
+            )
         if self.train.row_tokens and self.train.row_tokens < self.rollout.total_tokens:
             raise ValueError(
                 f"train.row_tokens ({self.train.row_tokens}) must hold rollout.max_prompt_tokens plus "

@@ -1,9 +1,10 @@
-"""The Tunix-facing half of both rollouts: `generate`, `get_per_token_logps` and `pad_id`, on `sample`."""
+"""The Tunix-facing half of both rollouts: `generate`, `get_per_token_logps` and `pad_id`, on a stream."""
 
 import abc
+import contextlib
 import itertools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,9 +14,11 @@ from tunix.generate.tokenizer_adapter import TokenizerAdapter
 from tunix.rl.rollout.base_rollout import RolloutConfig, RolloutOutput
 
 from tpu_grpo.config.schema import TRUNCATED_SAMPLING
+from tpu_grpo.errors import RunError
 from tpu_grpo.rollout.ledger import Ledger
 from tpu_grpo.rollout.padding import pad_tokens
 from tpu_grpo.rollout.requests import Request, Sample, Sampling
+from tpu_grpo.rollout.stream import Demand, Stream
 
 NO_TOKEN = -1
 """A pad id that no sampler can produce. It indexes an embedding from the end, so Tunix can still look it up."""
@@ -30,7 +33,7 @@ def sampling_of(config: RolloutConfig) -> Sampling:
 
 
 class MaskedRollout(abc.ABC):
-    """The base of both rollouts. A subclass calls `_start` once, and `_synced` after each change of weights."""
+    """The base of both rollouts. A subclass calls `_start` once, and changes its weights inside `_syncing`."""
 
     policy_version: int
     """How many weight syncs there have been."""
@@ -49,15 +52,46 @@ class MaskedRollout(abc.ABC):
         if self._training.truncates:
             _log.warning("Do not train on this rollout config: %s", TRUNCATED_SAMPLING)
         self._calls = itertools.count()
+        self._streams: set[Stream] = set()
         self.policy_version = self.truncated_prompts = 0
+
+    @contextlib.contextmanager
+    def _syncing(self) -> Iterator[None]:
+        self._refuse_while_sampling()
+        yield
+        self._ledger.clear()
+        self.policy_version += 1
 
     def _synced(self) -> None:
         self._ledger.clear()
         self.policy_version += 1
 
-    @abc.abstractmethod
+    def _refuse_while_sampling(self) -> None:
+        """A live request would go on under other weights, from KV that is stale or gone."""
+        if self._streams:
+            raise RunError("The sampler's weights cannot change while it is sampling. Let its requests end first.")
+
+    def _new_stream(self, sampling: Sampling, demand: Demand) -> Stream:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def stream(self, sampling: Sampling, demand: Demand) -> Iterator[Stream]:
+        """The trainer's way to sample. Until the block ends, a weight sync is an error."""
+        with contextlib.closing(self._new_stream(sampling, demand)) as stream:
+            self._streams.add(stream)
+            try:
+                yield stream
+            finally:
+                self._streams.remove(stream)
+
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
         """One sample for each request, in the order of the requests."""
+        if not requests:
+            return []
+        with self.stream(sampling, Demand.of(requests)) as stream:
+            stream.add(dict(enumerate(requests)))
+            samples = stream.drain()
+        return [samples[number] for number in range(len(requests))]
 
     @abc.abstractmethod
     def update_params(self, params: Any, filter_types: tuple[Any, ...] | None = None) -> None:

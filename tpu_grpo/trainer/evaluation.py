@@ -24,6 +24,7 @@ from tpu_grpo.trainer.data import fingerprint
 
 _EVALUATION = 1  # keeps evaluation's random streams apart from training's
 _TASKS_A_BATCH = 256
+_HOW_EPISODES_ARE_RUN = {"max_concurrent", "lockstep", "max_failed_fraction", "health_check"}
 
 
 class Evaluator:
@@ -81,7 +82,7 @@ def settings_digest(config: Config, tasks: Sequence[Task], sampling: Sampling, s
         "rollout": {"max_completion_tokens", "regex", "json_schema"},
     }
     if config.episode.played:
-        keys["episode"] = Episodes.model_fields.keys() - {"max_concurrent", "max_failed_fraction", "health_check"}
+        keys["episode"] = Episodes.model_fields.keys() - _HOW_EPISODES_ARE_RUN
         keys["rollout"].add("max_prompt_tokens")  # a part of the episode's budget
     # A project may move, and a key may be renewed.
     settings = _without_folders(redaction.without_credentials(config.model_dump(include=keys)))
