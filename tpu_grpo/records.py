@@ -97,6 +97,11 @@ class Group:
     task: Task
     episodes: tuple[Episode, ...]
 
+    @property
+    def has_equal_rewards(self) -> bool:
+        """Whether no two of its scored episodes differ in reward, so that every advantage is 0."""
+        return len({episode.reward for episode in self.episodes} - {None}) < 2
+
 
 def common_prefix(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
     """How many leading tokens the two sequences share."""

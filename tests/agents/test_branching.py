@@ -59,8 +59,8 @@ def played(play, chat_template, reply, stop_token, template_kwargs=None):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, chat_template=chat_template)
     ids, calls = np.array([*map(ord, reply), core.token_to_id(stop_token)], np.int32), []
 
-    def sample(waiting, _):
-        calls.append(waiting[0][0] + ids.tolist())
+    def sample(waiting):
+        calls.append(waiting[0].prompt + ids.tolist())
         return [Sample(ids, np.full(len(ids), -len(calls), np.float32), "stop", True)]
 
     prompts = PromptBuilder(tokenizer, None, template_kwargs)

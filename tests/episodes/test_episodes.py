@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 from tunix.rl.agentic.environments.task_environment import TaskEnvironment
 
+from tests.scripted import EOS, Scripted
 from tpu_grpo import cli, parse_action
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.episodes.collector import Collector
@@ -22,14 +23,14 @@ from tpu_grpo.records import Task
 from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rewards.functions import RewardFunction, load_reward
 from tpu_grpo.rewards.groups import score_groups
-from tpu_grpo.rollout.requests import Sample, Sampling
+from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs.metrics import group_metrics
 from tpu_grpo.tasks.preparing import ReadyTask
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.trainer.inputs import load_inputs
 from tpu_grpo.update.packing import pack
 
-EOS, AB = 0, 128
+AB = 128
 PLAIN = "{% for m in messages %}{{ m.content }}{{ '<eos>' if m.role == 'assistant' }}{% endfor %}"
 FORGETFUL = PLAIN.replace("m.content", "m.content.split('</think>')[-1]")
 
@@ -39,19 +40,6 @@ def tokenizer(template):
     core = Tokenizer(models.BPE({"<eos>": EOS, "ab": AB} | {chr(i): i for i in range(1, 128)}, [("a", "b")]))
     core.decoder = decoders.Fuse()
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>", chat_template=template)
-
-
-class Scripted:
-    policy_version = 0
-
-    def __init__(self, say):
-        self.say, self.batches = say, []
-
-    def sample(self, requests, _):
-        self.batches.append(requests)
-        whole = [[*map(ord, self.say(request, len(self.batches) - 1)), EOS] for request in requests]
-        kept = [np.array(ids[: request.max_tokens], np.int32) for ids, request in zip(whole, requests, strict=True)]
-        return [Sample(ids, -1 - ids.astype(np.float32), "length" if ids[-1] else "stop", not ids[-1]) for ids in kept]
 
 
 def environment(step, closed=None, start=""):
@@ -226,10 +214,10 @@ def test_an_unparsable_action_goes_back_to_the_model_and_is_counted():
     assert group_metrics(groups)["actions/unparsable"] == 1
 
 
-def test_episodes_advance_together_and_their_steps_overlap():
+def test_episodes_in_lockstep_advance_together_and_their_steps_overlap():
     everyone = threading.Barrier(12, timeout=20)
     env = environment(lambda env, _: (everyone.wait() and "o", 1, env.turn == 3, {}))
-    episodes, batches, _ = play(env, "x", prompts="QRS", size=4)
+    episodes, batches, _ = play(env, "x", "episode.lockstep=true", prompts="QRS", size=4)
     assert [len(batch) for batch in batches] == [12, 12, 12]
     assert [episode.reward for episode in episodes] == [3] * 12
     assert len({request.seed for batch in batches for request in batch}) == 36

@@ -8,9 +8,11 @@ from tunix.rl.rollout.base_rollout import RolloutConfig
 
 from tests import support, tiny
 from tpu_grpo import JaxRollout, load_model
+from tpu_grpo.errors import RunError
 from tpu_grpo.rollout.ledger import Ledger
 from tpu_grpo.rollout.padding import length_mask, pad_tokens
 from tpu_grpo.rollout.requests import Request, Sample, Sampling
+from tpu_grpo.rollout.stream import Demand
 
 CONFIG = RolloutConfig(max_prompt_length=128, max_tokens_to_generate=768, temperature=0.7)
 STOPS = (tiny.EOS, tiny.END_OF_TURN)
@@ -46,38 +48,24 @@ def test_logprobs_stop_ids_and_limits(checkpoint, variant):
 
 
 @pytest.mark.parametrize(("shape", "rows"), [((1, 1), 3), ((8, 1), 64), ((4, 2), 64)])
-def test_samples_do_not_depend_on_the_mesh_or_on_waves(checkpoint, llama, shape, rows):
+def test_samples_do_not_depend_on_the_mesh_or_on_refill(checkpoint, llama, shape, rows):
     _, rollout = make(checkpoint("llama3"), mesh=support.mesh(*shape), max_concurrent=rows)
     for ours, expected in zip(*(r.sample(requests(), Sampling(0.7)) for r in (rollout, llama[1])), strict=True):
         assert ours.tokens.tolist() == expected.tokens.tolist()
         np.testing.assert_allclose(ours.logprobs, expected.logprobs, atol=1e-4)
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (2, 2)])
-def test_a_conversation_keeps_its_kv_between_turns_until_the_next_sync(checkpoint, shape):
-    config = dataclasses.replace(CONFIG, max_tokens_to_generate=384)
-    model, rollout = make(checkpoint("llama3"), config, support.mesh(*shape), max_concurrent=4, _steady=True)
-    random = np.random.default_rng(0)
-    talks = {i: random.integers(0, tiny.VOCAB, n).tolist() for i, n in enumerate((5, 129, 200, 290))}
-
-    def turn(*speakers, observation=45):
-        """How far each reply's logprobs are from those of the whole conversation, computed afresh."""
-        samples = rollout.sample([Request(talks[i], 8, (i,), i) for i in speakers], Sampling(0.7))
-        rows = support.plain_logprobs(model, [talks[i] for i in speakers], [s.tokens for s in samples], 0.7)
-        for i, sample in zip(speakers, samples, strict=True):
-            talks[i] += sample.tokens.tolist() + random.integers(0, tiny.VOCAB, observation).tolist()
-        return [np.abs(s.logprobs - row[: len(s.tokens)]).max() for s, row in zip(samples, rows, strict=True)]
-
-    assert max(turn(0, 1, 2, 3)) < 1e-4
-    assert max(turn(1, 3)) < 1e-4
-    talks[3][130:] = talks[3][130:][::-1]  # an agent rewrites its history
-    assert max(turn(0, 1, 2, 3, observation=1)) < 1e-4
-    prompts, cache = rollout._engine._kept
-    rollout._engine._kept = prompts, jax.tree.map(lambda x: x * 0, cache)
-    short, long = turn(0, 3, observation=1)
-    assert short < 1e-4 < long, "whole chunks are read from the cache, so a spoilt one shows"
+def test_a_sync_is_refused_while_a_request_is_live(llama):
+    model, rollout = llama
+    version, asked = rollout.policy_version, requests()
+    with rollout.stream(Sampling(0.7), Demand.of(asked)) as stream:
+        stream.add(dict(enumerate(asked)))
+        stream.advance()
+        with pytest.raises(RunError, match="cannot change while it is sampling"):
+            rollout.update_params(model)
+    assert rollout.policy_version == version
     rollout.update_params(model)
-    assert max(turn(0, 3)) < 1e-4
+    assert rollout.policy_version == version + 1
 
 
 def test_a_greedy_prompt_gives_the_same_tokens_alone_and_in_a_batch(llama):

@@ -80,7 +80,8 @@ def test_a_50_mb_prompt_is_passed_over_and_counted_before_it_is_tokenised(tmp_pa
     monkeypatch.setattr(PromptBuilder, "encode_text", encode_text)
     path = write(tmp_path, {"prompt": "abcd " * 10_000_000, "answer": "a"}, {"prompt": "a1=", "answer": "a"})
     inputs = load_inputs(load_config(None, [f"data.path={path}"]))
-    drawn, too_long = TaskStream(inputs.tasks, inputs.preparer, 0, False, History(1), 0).draw(1, ())
+    stream = TaskStream(inputs.tasks, inputs.preparer, 0, False, History(1), 0)
+    drawn, too_long = stream.draw(1, ()), stream.end_step(1)
     assert ([ready.task.id for ready in drawn], too_long) == (["1"], 1)
     assert len(usable_eval_tasks(inputs.tasks, inputs.tasks, inputs.preparer)) == 1
     assert "1 evaluation prompts are longer" in capsys.readouterr().err

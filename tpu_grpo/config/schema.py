@@ -313,6 +313,11 @@ class Config(Section):
         return self.train.row_tokens or math.ceil(size / ROW_MULTIPLE) * ROW_MULTIPLE
 
     @property
+    def most_draws(self) -> int:
+        """The most tasks that one step can draw."""
+        return self.train.prompts_per_step * (self.rl.max_draw_factor if self.rl.dynamic_sampling else 1)
+
+    @property
     def pass_reward(self) -> float:
         """By default full marks: 1 from each reward function, and from an environment or a self-scoring agent."""
         if self.eval.pass_reward is not None:

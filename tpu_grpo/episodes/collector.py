@@ -1,19 +1,21 @@
 """From tasks to groups of episodes: one completion each, or conversations that a player drives."""
 
+import contextlib
 import dataclasses
-import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tpu_grpo.config.schema import Episodes, Rollout
-from tpu_grpo.episodes.driver import LiveEpisode, play_all
+from tpu_grpo.episodes.driver import Driver
+from tpu_grpo.episodes.group_streams import CompletedGroups, GroupStream, PlayedGroups
+from tpu_grpo.episodes.live import Call, LiveEpisode
 from tpu_grpo.episodes.session import Player
 from tpu_grpo.episodes.transcript import Limits
 from tpu_grpo.errors import RunError
-from tpu_grpo.records import Episode, Group, Task, Trajectory
+from tpu_grpo.records import Episode, Group, Trajectory
 from tpu_grpo.rollout.grammar import Grammar
-from tpu_grpo.rollout.requests import Engine, Request, Sample, Sampling
-from tpu_grpo.system import hosts, terminal
+from tpu_grpo.rollout.requests import Request, Sample, Sampling
+from tpu_grpo.rollout.stream import Demand, Engine
+from tpu_grpo.system import terminal
 from tpu_grpo.tasks.preparing import ReadyTask
 from tpu_grpo.tasks.prompts import PromptBuilder
 
@@ -42,50 +44,66 @@ class Collector:
 
     def collect(self, tasks: Sequence[ReadyTask], size: int, sampling: Sampling, seed: Seed) -> list[Group]:
         """A group of `size` episodes for each task. The reward functions have not seen them yet."""
-        plain_tasks = [ready.task for ready in tasks]
+        with self.stream(len(tasks), size, sampling, seed) as stream:
+            stream.add(tasks)
+            groups = stream.drain()
+        self.check(groups)
+        return groups
+
+    def stream(
+        self, most: int, size: int, sampling: Sampling, seed: Seed
+    ) -> contextlib.AbstractContextManager[GroupStream]:
+        """A stream for up to `most` groups of `size` episodes. What is unfinished when the block ends is dropped."""
         if self._player:
-            episodes = self._play(self._player, plain_tasks, size, sampling, seed)
-        else:
-            episodes = self._complete(tasks, size, sampling, seed)
-        return [Group(task, group) for task, group in zip(plain_tasks, itertools.batched(episodes, size), strict=True)]
+            return self._played(self._player, most, size, sampling, seed)
+        return self._completed(most, size, sampling, seed)
 
-    def _sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
-        """The grammar joins here, because it cannot travel between processes."""
-        constrained = [dataclasses.replace(request, grammar=self._grammar) for request in requests]
-        return self._engine.sample(constrained, sampling)
-
-    def _complete(self, tasks: Sequence[ReadyTask], size: int, sampling: Sampling, seed: Seed) -> list[Episode]:
-        requests = [
-            Request(ready.prompt, self._limits.budget, (*seed, group, member), group)
-            for group, ready in enumerate(tasks)
-            for member in range(size)
-        ]
-        thinking = [self._prompts.opens_thinking(ready.prompt) for ready in tasks]
-        version, episodes = self._engine.policy_version, []
-        for request, sample in zip(requests, self._sample(requests, sampling), strict=True):
-            trajectory = Trajectory.single_turn(
-                request.prompt, sample.tokens, sample.logprobs, sample.stop_reason, version
-            )
-            completion = self._prompts.decode(sample.text_tokens)
-            episodes.append(Episode((trajectory,), completion, starts_in_thinking=thinking[request.group]))
-        return episodes
-
-    def _play(self, player: Player, tasks: Sequence[Task], size: int, sampling: Sampling, seed: Seed) -> list[Episode]:
-        """In waves: as many whole groups at a time as `episode.max_concurrent` allows."""
-        settings, episodes = self._settings, []
-        groups_a_wave = max(settings.max_concurrent // size, 1)
-        for wave, wave_tasks in enumerate(itertools.batched(tasks, groups_a_wave)):
-            # The user's code need not be deterministic, so one host plays and the others only help it sample.
-            play_wave = functools.partial(self._play_wave, player, wave_tasks, size, (*seed, wave))
-            episodes += hosts.led(play_wave, functools.partial(self._sample, sampling=sampling))
-        failed = [(tasks[i // size].id, episode.error) for i, episode in enumerate(episodes) if episode.error]
-        if len(failed) > settings.max_failed_fraction * len(episodes):
+    def check(self, groups: Sequence[Group]) -> None:
+        """Stops the run if too many of the episodes failed, and warns once of a first prompt that is too long."""
+        if not self._player:
+            return
+        episodes = [episode for group in groups for episode in group.episodes]
+        failed = [(group.task.id, episode.error) for group in groups for episode in group.episodes if episode.error]
+        limit = self._settings.max_failed_fraction
+        if len(failed) > limit * len(episodes):
             raise RunError(
                 f"{len(failed)} of {len(episodes)} episodes failed, more than episode.max_failed_fraction "
-                f"({settings.max_failed_fraction:g}). The first was of task {failed[0][0]!r}: {failed[0][1]}"
+                f"({limit:g}). The first was of task {failed[0][0]!r}: {failed[0][1]}"
             )
         self._warn_of_long_openings(episodes)
-        return episodes
+
+    @contextlib.contextmanager
+    def _completed(self, most: int, size: int, sampling: Sampling, seed: Seed) -> Iterator[GroupStream]:
+        def to_request(episode: int, task: ReadyTask) -> Request:
+            group, member = divmod(episode, size)
+            return Request(task.prompt, self._limits.budget, (*seed, group, member), group, self._grammar)
+
+        with self._engine.stream(sampling, Demand(most, size)) as samples:
+            yield CompletedGroups(samples, size, to_request, self._completion)
+
+    @contextlib.contextmanager
+    def _played(self, player: Player, most: int, size: int, sampling: Sampling, seed: Seed) -> Iterator[GroupStream]:
+        settings = self._settings
+        groups_at_once = max(settings.max_concurrent // size, 1)
+        capacity = groups_at_once * size
+
+        def to_request(call: Call) -> Request:
+            # Stored evaluations are compared with new ones, so an episode's stream keeps these very words.
+            words = (*seed, *divmod(call.episode, capacity), call.turn)
+            return Request(call.prompt, call.max_tokens, words, call.episode, self._grammar)
+
+        demand = Demand(min(most, groups_at_once), size, conversations=True, timed=not settings.lockstep)
+        driver = Driver(
+            player, self._prompts, self._limits, settings.timeout, capacity=capacity, lockstep=settings.lockstep
+        )
+        with driver, self._engine.stream(sampling, demand) as samples:
+            yield PlayedGroups(samples, size, to_request, self._episode, driver)
+
+    def _completion(self, task: ReadyTask, sample: Sample) -> Episode:
+        version = self._engine.policy_version
+        trajectory = Trajectory.single_turn(task.prompt, sample.tokens, sample.logprobs, sample.stop_reason, version)
+        completion = self._prompts.decode(sample.text_tokens)
+        return Episode((trajectory,), completion, starts_in_thinking=self._prompts.opens_thinking(task.prompt))
 
     def _warn_of_long_openings(self, episodes: Sequence[Episode]) -> None:
         limit = self._max_prompt_tokens
@@ -97,23 +115,6 @@ class Collector:
                 f"An episode's first prompt has {longest} tokens, more than rollout.max_prompt_tokens ({limit}). "
                 "The excess comes out of its replies' budget, so raise that limit."
             )
-
-    def _play_wave(
-        self, player: Player, tasks: Sequence[Task], size: int, seed: Seed, sample: hosts.Shared
-    ) -> list[Episode]:
-        def sample_turn(calls: dict[int, tuple[list[int], int]], turn: int) -> list[Sample]:
-            # Whole groups share their prompt's KV. Chance repeats do not, or each round would have a new shape.
-            whole = len(calls) == len(tasks) * size and all(calls[i][0] == calls[i - i % size][0] for i in calls)
-            return sample(
-                [
-                    Request(prompt, limit, (*seed, i, turn), i // size if whole else i)
-                    for i, (prompt, limit) in calls.items()
-                ]
-            )
-
-        repeated = [task for task in tasks for _ in range(size)]
-        finished = play_all(player, repeated, self._prompts, self._limits, self._settings.timeout, sample_turn)
-        return [self._episode(live) for live in finished]
 
     def _episode(self, live: LiveEpisode) -> Episode:
         transcript, messages, outcome = live.session.transcript, tuple(live.session.messages), live.outcome

@@ -1,139 +1,165 @@
-"""Advances many episodes together: each plays on its own thread, and their model calls become one batch."""
+"""Keeps many episodes going: starts them as there is room, collects their calls, and enforces the time limit."""
 
+import itertools
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple, Self
 
-from tpu_grpo.episodes.session import EpisodeFailed, Outcome, Player, Session
+from tpu_grpo.episodes.live import Call, LiveEpisode
+from tpu_grpo.episodes.session import Player
 from tpu_grpo.episodes.transcript import Limits
-from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
 from tpu_grpo.rollout.requests import Sample
 from tpu_grpo.system import terminal
-from tpu_grpo.system.user_code import describe_exception
 from tpu_grpo.tasks.prompts import PromptBuilder
 
-_CLEANUP_SECONDS = 5.0
+_CLEANUP_SECONDS = 5.0  # for an abandoned episode, and for all when the run is stopping
+_WAIT_SECONDS = 0.1  # the time limits are checked this often
 
 
-class LiveEpisode:
-    """One episode, as its thread and the driver both see it. `changed` guards every field."""
+class News(NamedTuple):
+    """What has happened since the last `poll`, in the order of the episodes' numbers."""
 
-    def __init__(self, task: Task, prompts: PromptBuilder, limits: Limits, changed: threading.Condition) -> None:
-        self.session = Session(task, prompts, limits, self._sample)
-        self.call: tuple[list[int], int] | None = None  # the prompt and the limit that await a sample
-        self.outcome: Outcome | None = None
-        self.error: str | None = None
-        self.close_error: str | None = None  # it does not change the outcome
-        self._changed = changed
-        self._answer: Sample | None = None
+    calls: list[Call]
+    ended: list[LiveEpisode]
 
-    @property
-    def over(self) -> bool:
-        """Whether the episode has finished or failed."""
-        return self.outcome is not None or self.error is not None
 
-    def play(self, player: Player) -> None:
-        """The episode's thread: plays to the end, records the outcome or the error, and only then cleans up."""
-        outcome = error = None
-        try:
-            outcome = player.play(self.session)
-        except (EpisodeFailed, InputError) as failure:
-            error = str(failure)
-        except BaseException as failure:  # The user's code, on a thread where nothing else would report it.
-            error = f"it raised {describe_exception(failure)}"
+class Driver:
+    """A context that plays up to `capacity` episodes at once, and ends those that are left.
+
+    `timeout` is for each stretch between two model calls, and for the clean-up. An episode keeps its place until it is
+    closed, since the next may need what it releases. In `lockstep` there is news only when no episode is busy, and new
+    ones start only when all are closed, so that nothing depends on timing.
+    """
+
+    def __init__(
+        self, player: Player, prompts: PromptBuilder, limits: Limits, timeout: float, *, capacity: int, lockstep: bool
+    ) -> None:
+        self._player, self._prompts, self._limits = player, prompts, limits
+        self._timeout, self._capacity, self.lockstep = timeout, capacity, lockstep
+        self._changed = threading.Condition()
+        self._queued: dict[int, Task] = {}
+        self._open: dict[int, LiveEpisode] = {}  # started, and not closed yet
+        self._wanted: dict[int, LiveEpisode] = {}  # started, and neither reported as ended nor cancelled
+        self._asked: set[int] = set()  # whose waiting call has been reported
+        self._started, self._close_faults = 0, list[str]()
+
+    def add(self, tasks: Mapping[int, Task]) -> None:
+        """Queues an episode of each task, under its number. Only `poll` starts them."""
+        self._queued |= tasks
+
+    def cancel(self, numbers: Collection[int]) -> None:
+        """These episodes are not needed. One that is busy ends at its next call, and not in the middle of a step."""
+        for number in numbers:
+            self._queued.pop(number, None)
+            self._wanted.pop(number, None)
+
+    def poll(self, *, wait: bool) -> News:
+        """The news, which may be none. With `wait`, it first gives the players a moment to make some."""
         with self._changed:
-            if not self.over:
-                self.outcome, self.error = outcome, error
-            self._changed.notify_all()
-        self.close()
+            self._tidy(self._timeout)
+            self._start_queued()
+            if wait:
+                self._changed.wait_for(self._has_news, _WAIT_SECONDS)
+            if not self._has_news():
+                return News([], [])
+            calls = [episode.call for episode in self._wanted.values() if episode.call and self._asks(episode)]
+            ended = [episode for episode in self._wanted.values() if episode.over]
+            self._asked.update(call.episode for call in calls)
+            for episode in ended:
+                del self._wanted[episode.number]
+            return News(calls, ended)
 
-    def close(self) -> None:
-        """Runs the session's clean-ups, and notes what they raise."""
+    def deliver(self, samples: Mapping[int, Sample]) -> None:
+        """Answers the calls of these episodes."""
+        with self._changed:
+            for number, sample in samples.items():
+                self._asked.discard(number)
+                if number in self._wanted and not self._wanted[number].over:
+                    self._wanted[number].deliver(sample)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._wanted.clear()
         try:
-            self.session.end()
-        except BaseException as failure:  # The user's code again.
+            if kind is None:
+                self._await_closing(self._timeout)
+        finally:  # a run that is stopping does not wait long
             with self._changed:
-                self.close_error = f"it raised {describe_exception(failure)}"
+                for episode in self._open.values():
+                    if not episode.over:
+                        episode.abandon("the run stopped")
+            self._await_closing(_CLEANUP_SECONDS)
+        if self._close_faults:
+            terminal.warn(
+                f"close() failed in {len(self._close_faults)} of {self._started} episodes. That changes no reward, but "
+                f"what they held may not be released. The first was of {self._close_faults[0]}"
+            )
 
-    def deliver(self, sample: Sample) -> None:
-        """Answers the waiting call."""
-        self.call, self._answer = None, sample
+    def _asks(self, episode: LiveEpisode) -> bool:
+        return episode.call is not None and not episode.over and episode.number not in self._asked
 
-    def _sample(self, prompt: list[int], max_tokens: int) -> Sample:
+    def _has_news(self) -> bool:
+        episodes = self._wanted.values()
+        if self.lockstep and any(episode.busy for episode in episodes):
+            return False
+        return any(episode.over or self._asks(episode) for episode in episodes) or self._room() > 0
+
+    def _room(self) -> int:
+        """How many of the queued episodes can start."""
+        unclosed = sum(not episode.closed for episode in self._open.values())
+        if self.lockstep and (unclosed or self._wanted):
+            return 0
+        return min(self._capacity - unclosed, len(self._queued))
+
+    def _start_queued(self) -> None:
+        for number in list(itertools.islice(self._queued, self._room())):
+            episode = LiveEpisode(number, self._queued.pop(number), self._prompts, self._limits, self._changed)
+            self._open[number] = self._wanted[number] = episode
+            self._started += 1
+            episode.start(self._player)
+
+    def _tidy(self, close_seconds: float) -> None:
+        """Abandons the episodes that are too slow or not wanted, and lets go of those that are closed."""
+        now = time.monotonic()
+        for number, episode in list(self._open.items()):
+            if episode.busy and now - episode.since > self._timeout:
+                episode.abandon(f"it took longer than episode.timeout ({self._timeout:g} s)")
+            elif episode.call and not episode.over and number not in self._wanted:
+                episode.abandon("it was not needed")
+            patience = _CLEANUP_SECONDS if episode.abandoned else close_seconds
+            if episode.closed or (episode.over and now - episode.since > patience):
+                del self._open[number]
+                fault = episode.close_error if episode.closed else f"it took longer than {patience:g} s"
+                if fault:
+                    self._close_faults.append(f"task {episode.session.task.id!r}: {fault}")
+
+    def _await_closing(self, seconds: float) -> None:
         with self._changed:
-            self.call, self._answer = (prompt, max_tokens), None
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: self._answer or self.over)
-            if self._answer is None or self.over:
-                raise EpisodeFailed("the episode is over")
-            return self._answer
-
-
-type SampleTurn = Callable[[dict[int, tuple[list[int], int]], int], list[Sample]]
-"""(the prompt and limit of each waiting episode by index, the round's number) -> their samples"""
+            self._tidy(seconds)
+            while self._open:
+                self._changed.wait(_WAIT_SECONDS)
+                self._tidy(seconds)
 
 
 def play_all(
-    player: Player, tasks: Sequence[Task], prompts: PromptBuilder, limits: Limits, timeout: float, sample: SampleTurn
+    player: Player,
+    tasks: Sequence[Task],
+    prompts: PromptBuilder,
+    limits: Limits,
+    timeout: float,
+    sample: Callable[[Sequence[Call]], list[Sample]],
 ) -> list[LiveEpisode]:
-    """Plays one episode of each task to its end. `timeout` is for each stretch between two model calls.
-
-    A round is sampled when every live episode is waiting, so that its batch never depends on timing. No round
-    waits for a clean-up, but the return does, for up to `timeout`: the next episodes may need what it releases.
-    """
-    changed = threading.Condition()
-    episodes = [LiveEpisode(task, prompts, limits, changed) for task in tasks]
-    players = {episode: threading.Thread(target=episode.play, args=(player,), daemon=True) for episode in episodes}
-    closers: dict[LiveEpisode, threading.Thread] = {}  # of abandoned episodes, whose own threads may hang
-
-    def abandon(stuck: Sequence[LiveEpisode], reason: str) -> None:
-        for episode in stuck:
-            episode.error = reason
-            del players[episode]
-            closers[episode] = threading.Thread(target=episode.close, daemon=True)
-            closers[episode].start()
-        changed.notify_all()
-
-    def busy() -> list[LiveEpisode]:
-        return [episode for episode in episodes if not episode.over and episode.call is None]
-
-    patience = _CLEANUP_SECONDS  # a run that is stopping does not wait long
-    try:
-        for thread in players.values():
-            thread.start()
-        turn = 0
-        while True:
-            with changed:
-                changed.wait_for(lambda: not busy(), min(timeout, threading.TIMEOUT_MAX))
-                abandon(busy(), f"it took longer than episode.timeout ({timeout:g} s)")
-                calls = {i: episode.call for i, episode in enumerate(episodes) if episode.call and not episode.over}
-            if not calls:
-                patience = timeout
-                return episodes
-            samples = sample(calls, turn)
-            with changed:
-                for i, found in zip(calls, samples, strict=True):
-                    episodes[i].deliver(found)
-                changed.notify_all()
-            turn += 1
-    finally:
-        with changed:
-            abandon([episode for episode in episodes if not episode.over], "the run stopped")
-        faults = _await_closing(players, patience) + _await_closing(closers, _CLEANUP_SECONDS)
-        if faults:
-            terminal.warn(
-                f"close() failed in {len(faults)} of {len(episodes)} episodes. That changes no reward, but what they "
-                f"held may not be released. The first was of {faults[0]}"
-            )
-
-
-def _await_closing(threads: dict[LiveEpisode, threading.Thread], seconds: float) -> list[str]:
-    """Waits for the threads that close these episodes. Returns what went wrong, one text an episode."""
-    deadline, faults = time.monotonic() + min(seconds, threading.TIMEOUT_MAX), []
-    for episode, thread in threads.items():
-        thread.join(max(deadline - time.monotonic(), 0))
-        fault = f"it took longer than {seconds:g} s" if thread.is_alive() else episode.close_error
-        if fault:
-            faults.append(f"task {episode.session.task.id!r}: {fault}")
-    return faults
+    """Plays one episode of each task in lockstep, with a function in place of an engine. It answers each round."""
+    ended: list[LiveEpisode] = []
+    with Driver(player, prompts, limits, timeout, capacity=len(tasks), lockstep=True) as driver:
+        driver.add(dict(enumerate(tasks)))
+        while len(ended) < len(tasks):
+            news = driver.poll(wait=True)
+            ended += news.ended
+            if news.calls:
+                driver.deliver({call.episode: s for call, s in zip(news.calls, sample(news.calls), strict=True)})
+    return sorted(ended, key=lambda episode: episode.number)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tpu_grpo.episodes.driver import play_all
+from tpu_grpo.episodes.live import Call
 from tpu_grpo.episodes.session import Player
 from tpu_grpo.episodes.transcript import Limits
 from tpu_grpo.records import Task
@@ -33,12 +34,12 @@ def rehearse(player: Player, task: Task, prompts: PromptBuilder, timeout: float,
     """Plays up to the first call of the model. Given a `reply` to that call, it plays on to the second."""
     openings: list[list[int]] = []
 
-    def sample(calls: dict[int, tuple[list[int], int]], turn: int) -> list[Sample]:
-        prompt, limit = calls[0]
-        openings.append(prompt)
-        if reply is None or turn > 0:
+    def sample(calls: Sequence[Call]) -> list[Sample]:
+        (call,) = calls
+        openings.append(call.prompt)
+        if reply is None or call.turn > 0:
             raise _FarEnough
-        tokens = np.array(prompts.encode_text(reply)[:limit], np.int32)
+        tokens = np.array(prompts.encode_text(reply)[: call.max_tokens], np.int32)
         return [Sample(tokens, np.zeros(len(tokens), np.float32), "stop")]
 
     error = None

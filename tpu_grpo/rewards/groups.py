@@ -1,7 +1,7 @@
 """The reward stage of a step: from groups of episodes to the same groups with their rewards."""
 
+import contextlib
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 from tpu_grpo.records import Episode, Group, Task
@@ -10,9 +10,19 @@ from tpu_grpo.rewards.calling import RewardCaller, Score
 from tpu_grpo.system import hosts
 
 
-def score_groups(rewards: RewardCaller, groups: Sequence[Group]) -> list[Group]:
-    """Adds the reward functions' total to what each episode earned in play. Each host scores a share of the groups."""
-    scores = iter(hosts.divided(functools.partial(_scores, rewards), groups))
+def score_groups(
+    rewards: RewardCaller, groups: Sequence[Group], meanwhile: contextlib.AbstractContextManager[None] | None = None
+) -> list[Group]:
+    """Adds the reward functions' total to what each episode earned in play. Each host scores a share of the groups.
+
+    `meanwhile` surrounds the calls of the functions, in which the hosts do not talk to one another.
+    """
+
+    def score_share(share: Sequence[Group]) -> list[Score]:
+        with meanwhile or contextlib.nullcontext():
+            return _scores(rewards, share)
+
+    scores = iter(hosts.divided(score_share, groups))
     scored = []
     for group in groups:
         episodes = [episode if episode.error else _with_score(episode, next(scores)) for episode in group.episodes]

@@ -62,17 +62,13 @@ class MaskedRollout(abc.ABC):
         self._ledger.clear()
         self.policy_version += 1
 
-    def _synced(self) -> None:
-        self._ledger.clear()
-        self.policy_version += 1
-
     def _refuse_while_sampling(self) -> None:
         """A live request would go on under other weights, from KV that is stale or gone."""
         if self._streams:
             raise RunError("The sampler's weights cannot change while it is sampling. Let its requests end first.")
 
-    def _new_stream(self, sampling: Sampling, demand: Demand) -> Stream:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _new_stream(self, sampling: Sampling, demand: Demand) -> Stream: ...
 
     @contextlib.contextmanager
     def stream(self, sampling: Sampling, demand: Demand) -> Iterator[Stream]:

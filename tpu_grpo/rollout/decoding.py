@@ -1,7 +1,8 @@
 """The JAX sampler's jitted programs. Device code.
 
 Every array has a leading axis of data shards, and no row ever leaves its shard. A prompt's KV is stored
-once, in a slot that up to `group` rows share; each row stores only the KV of its own tokens.
+once, in a slot that several rows share; each row stores only the KV of its own tokens. Every row has its own
+position, and its result depends on no other row.
 """
 
 import functools
@@ -20,7 +21,8 @@ from tpu_grpo.rollout.choice import choose, restrict
 from tpu_grpo.rollout.kv_cache import Cache
 
 _PREFILL_CHUNK = 128
-_STEPS_A_CALL = 32  # a running program cannot be interrupted, and a stop signal must not wait long
+MAX_ITERATIONS = 16
+"""Of one call. A running program cannot be interrupted, and a new request or a stop signal must not wait long."""
 
 
 class Weights(NamedTuple):
@@ -42,30 +44,32 @@ class Prompts[A](NamedTuple):
 
 
 class Running[A](NamedTuple):
-    """The samples that are still being decoded, one a row. `A` is as in `Prompts`."""
+    """The samples that are being decoded, one a row. `A` is as in `Prompts`."""
 
-    seat: Int[A, "shards rows"]  # slot * group + the row's place among those that share the slot
+    slot: Int[A, "shards rows"]  # that holds its prompt
+    seat: Int[A, "shards rows"]  # its place among the rows that share the slot
     key: UInt32[A, "shards rows 2"]  # of the sample's random stream
     limit: Int[A, "shards rows"]  # the most tokens that it may have
-    token: Int[A, "shards rows"]  # the next step's input
+    length: Int[A, "shards rows"]  # how many it has
+    token: Int[A, "shards rows"]  # the next iteration's input
     live: Bool[A, "shards rows"]
 
 
-class Results(NamedTuple):
-    """What has been sampled. It is kept by seat, since a sample changes its row when the batch shrinks."""
+class Pause[A](NamedTuple):
+    """When a call of `decode` returns: as soon as one of these holds."""
 
-    tokens: Int[Array, "shards seats tokens"]
-    logprobs: Float[Array, "shards seats tokens"]
-    lengths: Int[Array, "shards seats"]
+    iterations: Int[A, ""]  # it has made this many
+    floor: Int[A, ""]  # no shard has more live rows than this
+    at_an_end: Bool[A, ""]  # this is true, and a sample has ended
 
 
-class State(NamedTuple):
-    """What one decode step hands to the next. The cache has the rows' own tokens, not their prompts."""
+class Decoded[A](NamedTuple):
+    """What one call of `decode` did. A row's new tokens are the first that it has here."""
 
-    step: Int[Array, ""]
-    rows: Running[Array]
-    cache: Cache
-    results: Results
+    rows: Running[A]
+    tokens: Int[A, "shards rows iterations"]
+    logprobs: Float[A, "shards rows iterations"]
+    iterations: Int[A, ""]
 
 
 @dataclass(frozen=True)
@@ -123,106 +127,104 @@ class Decoding:
 
         return jax.lax.fori_loop(0, slots, fill, cache).place(self.decoder)
 
-    @functools.partial(jax.jit, static_argnums=(0, 2))
-    def start(self, rows: Running[Array], width: int) -> State:
-        """The state before the first step, with room for `width` sampled tokens in each row."""
-        shape = (*rows.seat.shape, width)
-        results = Results(jnp.zeros(shape, jnp.int32), jnp.zeros(shape), jnp.zeros(shape[:2], jnp.int32))
-        return self._place(State(jnp.int32(0), rows, Cache.empty(self.decoder, shape[1], width), results))
-
-    @functools.partial(jax.jit, static_argnums=(0, 2))
-    def shrink(self, state: State, size: int) -> State:
-        """Keeps `size` rows of each shard, the live ones among them."""
-        kept = jnp.argsort(~state.rows.live, axis=1)[:, :size]
-        rows = jax.tree.map(lambda x: jax.vmap(lambda x, index: x[index])(x, kept), state.rows)
-        return self._place(state._replace(rows=rows, cache=state.cache.take(kept)))
-
-    @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-    def decode(
-        self,
-        state: State,
-        weights: Weights,
-        prompts: Prompts[Array],
-        shared: Cache,
-        temperature: Array,
-        floor: Array,
-        allowed: Array | None,
-    ) -> tuple[State, Array]:
-        """Decodes for a while, and says whether any shard still has more than `floor` live rows.
-
-        `allowed` has a grammar's bitmask for each seat, which holds for one step.
-        """
-
-        def busy(state: State) -> Array:
-            return state.rows.live.sum(axis=1).max() > floor
-
-        pause = state.step + (_STEPS_A_CALL if allowed is None else 1)
-        state = jax.lax.while_loop(
-            lambda state: busy(state) & (state.step < pause),
-            lambda state: self._place(self._step(state, weights, prompts, shared, temperature, allowed)),
-            state,
-        )
-        return state, constrain(busy(state), self.decoder.mesh)
+    @functools.partial(jax.jit, static_argnums=(0, 1, 2))
+    def empty_rows(self, rows: int, width: int) -> Cache:
+        """A cache for `rows` replies of up to `width` tokens on each shard."""
+        return Cache.empty(self.decoder, rows, width)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def collect[T](self, arrays: T) -> T:
-        """Replicated, so that every host can read them."""
-        return jax.tree.map(lambda x: constrain(x, self.decoder.mesh), arrays)
+    def take_rows(self, cache: Cache, rows: Int[Array, "shards kept"]) -> Cache:
+        """A smaller or a larger cache, made of these rows of each shard."""
+        return cache.take(constrain(rows, self.decoder.mesh, FSDP)).place(self.decoder)
 
-    def _step(
+    @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+    def decode(
         self,
-        state: State,
+        seats: int,
+        cache: Cache,
+        rows: Running[Array],
         weights: Weights,
-        prompts: Prompts[Array],
+        prefilled: Int[Array, "shards slots"],
         shared: Cache,
-        temperature: Array,
-        allowed: Array | None,
-    ) -> State:
-        step, rows, cache, results = state
-        shards, slots = prompts.prefilled.shape
-        seats = results.lengths.shape[1]
-        group = seats // slots
-        prefilled = jnp.take_along_axis(prompts.prefilled, rows.seat // group, axis=1)
-        longest = jnp.where(rows.live, prefilled, 0).max()
+        temperature: Float[Array, ""],
+        pause: Pause[Array],
+        allowed: UInt32[Array, "shards rows words"] | None,
+    ) -> tuple[Cache, Decoded[Array]]:
+        """Decodes until the pause. `cache` has the rows' own KV, and `shared` that of the slots, of `seats` each.
+
+        `allowed` has a grammar's bitmask for each row, which holds for one iteration.
+        """
+        mesh = self.decoder.mesh
+
+        def by_shard[T](tree: T) -> T:
+            return jax.tree.map(lambda x: constrain(x, mesh, FSDP), tree)
+
+        def goes_on(state: tuple[Cache, Decoded[Array]]) -> Array:
+            live, iterations = state[1].rows.live, state[1].iterations
+            ended = pause.at_an_end & (live != rows.live).any()
+            return (iterations < pause.iterations) & (live.sum(axis=1).max() > pause.floor) & ~ended
+
+        def iterate(state: tuple[Cache, Decoded[Array]]) -> tuple[Cache, Decoded[Array]]:
+            cache, (now, tokens, logprobs, i) = state
+            logits, cache = self._logits(seats, cache, now, weights, by_shard(prefilled), shared)
+            if allowed is not None:
+                logits = restrict(logits, allowed)
+            now, logprob = self._draw(now, logits, temperature)
+            now, tokens, logprobs = by_shard((now, tokens.at[..., i].set(now.token), logprobs.at[..., i].set(logprob)))
+            return cache.place(self.decoder), Decoded(now, tokens, logprobs, i + 1)
+
+        shape = (*rows.live.shape, MAX_ITERATIONS)
+        start = Decoded(*by_shard((rows, jnp.zeros(shape, jnp.int32), jnp.zeros(shape))), jnp.int32(0))
+        cache, decoded = jax.lax.while_loop(goes_on, iterate, (cache, start))
+        # Replicated, so that every host can read it.
+        return cache.place(self.decoder), jax.tree.map(lambda x: constrain(x, mesh), decoded)
+
+    def _logits(
+        self, seats: int, cache: Cache, rows: Running[Array], weights: Weights, prefilled: Array, shared: Cache
+    ) -> tuple[Float[Array, "shards rows vocab"], Cache]:
+        """One pass of the model over each row's last token."""
+        slots = prefilled.shape[1]
+        prompt_length = jnp.take_along_axis(prefilled, rows.slot, axis=1)
+        longest_prompt = jnp.where(rows.live, prompt_length, 0).max()
+        longest_reply = jnp.where(rows.live, rows.length, 0).max()
+        # An empty row writes past the last slot, which JAX drops: its seat may be another row's by now.
+        written_slot = jnp.where(rows.live, rows.slot, slots)
+
+        @jax.vmap
+        def seated(x: Array, slot: Array, seat: Array) -> Array:
+            return jnp.zeros((slots, seats, *x.shape[1:]), x.dtype).at[slot, seat].set(x, mode="drop")
 
         def attend(cache: Cache, layer: Array, q: Array, k: Array, v: Array) -> tuple[Cache, Array]:
-            cache = cache.write(layer, 0, step, k[..., None, :], v[..., None, :])
+            cache = cache.append(self.decoder, layer, rows.length, k, v)
             queries = q.reshape(*k.shape[:3], -1, q.shape[-1])
             # The rows of a slot read its prompt's KV together, as one matrix product.
-            seated = jax.vmap(lambda x, seat: jnp.zeros((seats, *x.shape[1:]), x.dtype).at[seat].set(x))
-            grouped = seated(queries, rows.seat).reshape(shards, slots, -1, *queries.shape[2:]).swapaxes(2, 3)
+            grouped = seated(queries, written_slot, rows.seat).swapaxes(2, 3)
             flat = grouped.reshape(*grouped.shape[:3], -1, q.shape[-1])
-            ends = prompts.prefilled[..., None, None, None]
-            partial = shared.attend(softmax.Partial.empty(flat.shape), flat, layer, 0, longest, lambda i: i < ends)
+            ends = prefilled[..., None, None, None]
+            partial = softmax.Partial.empty(flat.shape)
+            partial = shared.attend(partial, flat, layer, 0, longest_prompt, lambda i: i < ends)
 
             def by_row(x: Array) -> Array:
-                x = x.reshape(*grouped.shape[:-1], -1).swapaxes(2, 3).reshape(shards, seats, *queries.shape[2:4], -1)
-                return jax.vmap(lambda x, seat: x[seat])(x, rows.seat)
+                x = x.reshape(*grouped.shape[:-1], -1).swapaxes(2, 3)
+                return jax.vmap(lambda x, slot, seat: x[slot, seat])(x, rows.slot, rows.seat)
 
-            partial = cache.attend(jax.tree.map(by_row, partial), queries, layer, 0, step + 1, lambda i: i <= step)
+            own = rows.length[..., None, None, None]
+            partial = jax.tree.map(by_row, partial)
+            partial = cache.attend(partial, queries, layer, 0, longest_reply + 1, lambda i: i <= own)
             return cache, partial.output().reshape(q.shape).astype(q.dtype)
 
-        hidden, cache = self.decoder.hidden(weights.trunk, rows.token, prefilled + step, attend, cache)
+        hidden, cache = self.decoder.hidden(weights.trunk, rows.token, prompt_length + rows.length, attend, cache)
         head = weights.trunk.embedding if weights.head is None else weights.head
-        logits = constrain(matmul("drh,vh->drv", hidden, head, jnp.float32), self.decoder.mesh, FSDP)
-        if allowed is not None:
-            logits = restrict(logits, jax.vmap(lambda masks, seat: masks[seat])(allowed, rows.seat))
+        return constrain(matmul("drh,vh->drv", hidden, head, jnp.float32), self.decoder.mesh, FSDP), cache
 
-        def draw(key: Array, logits: Array) -> tuple[Array, Array]:
-            key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), step)
+    def _draw(self, rows: Running[Array], logits: Array, temperature: Array) -> tuple[Running[Array], Array]:
+        """The rows with one more token each, and its logprob. The token's index picks its random numbers."""
+
+        def draw(key: Array, index: Array, logits: Array) -> tuple[Array, Array]:
+            key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), index)
             return choose(key, logits, temperature, self.top_k, self.top_p)
 
-        token, logprob = jax.vmap(jax.vmap(draw))(rows.key, logits)
-        record = jax.vmap(lambda table, seat, value: table.at[seat, step].set(value))
-        results = Results(
-            record(results.tokens, rows.seat, token),
-            record(results.logprobs, rows.seat, logprob),
-            jax.vmap(lambda table, seat, live: table.at[seat].add(live))(results.lengths, rows.seat, rows.live),
-        )
-        live = rows.live & (step + 1 < rows.limit) & ~jnp.isin(token, jnp.array(self.stop_ids, jnp.int32))
-        return State(step + 1, rows._replace(token=token, live=live), cache, results)
-
-    def _place(self, state: State) -> State:
-        mesh = self.decoder.mesh
-        rows, results = jax.tree.map(lambda x: constrain(x, mesh, FSDP), (state.rows, state.results))
-        return State(constrain(state.step, mesh), rows, state.cache.place(self.decoder), results)
+        token, logprob = jax.vmap(jax.vmap(draw))(rows.key, rows.length, logits)
+        length = rows.length + rows.live
+        live = rows.live & (length < rows.limit) & ~jnp.isin(token, jnp.array(self.stop_ids, jnp.int32))
+        return rows._replace(length=length, token=token, live=live), logprob

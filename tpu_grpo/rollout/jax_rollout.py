@@ -1,6 +1,5 @@
 """The embedded rollout: a jitted KV-cache sampler on the actor's own weights."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,8 +10,10 @@ from tpu_grpo.models import sharding
 from tpu_grpo.models.decoder import Decoder, flatten
 from tpu_grpo.models.loading import architecture_of
 from tpu_grpo.rollout.contract import MaskedRollout
-from tpu_grpo.rollout.jax_sampler import JaxSampler
-from tpu_grpo.rollout.requests import Request, Sample, Sampling
+from tpu_grpo.rollout.jax_sampler import JaxStream
+from tpu_grpo.rollout.requests import Sampling
+from tpu_grpo.rollout.shapes import Shapes
+from tpu_grpo.rollout.stream import Demand, Stream
 
 
 class JaxRollout(MaskedRollout, BaseRollout):
@@ -29,24 +30,13 @@ class JaxRollout(MaskedRollout, BaseRollout):
         rollout_config: RolloutConfig,
         *,
         max_concurrent: int = 64,
-        _steady: bool = False,
     ) -> None:
         architecture, params = architecture_of(rollout_actor), flatten(rollout_actor)
         self._start(tokenizer, rollout_config, architecture.stop_ids)
         self._mesh = sharding.mesh_of(params["final_norm.w"]) if mesh is None else sharding.standard_mesh(mesh)
         self._params = {path: self._on_mesh(value) for path, value in params.items()}
-        self._engine = JaxSampler(
-            Decoder(architecture, self._mesh),
-            self._stop_ids,
-            rollout_config.max_prompt_length,
-            rollout_config.max_tokens_to_generate,
-            max_concurrent,
-            _steady,
-        )
-
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
-        """One sample for each request, in order. A request's seed fixes its random stream."""
-        return self._engine.sample(self._params, requests, sampling)
+        self._decoder, self._max_rows = Decoder(architecture, self._mesh), max_concurrent
+        self._limits = rollout_config.max_prompt_length, rollout_config.max_tokens_to_generate
 
     def update_params(self, params: Any, filter_types: tuple[Any, ...] | None = None) -> None:
         """Takes these arrays, without a copy where they are on the rollout's mesh."""
@@ -54,13 +44,15 @@ class JaxRollout(MaskedRollout, BaseRollout):
         for path, value in arrays.items():
             if path not in self._params or value.shape != self._params[path].shape:
                 raise ValueError(f"The sampler's model has no tensor {path} of shape {value.shape}.")
-        self._params = self._params | {path: self._on_mesh(value) for path, value in arrays.items()}
-        self._engine.forget()
-        self._synced()
+        with self._syncing():
+            self._params = self._params | {path: self._on_mesh(value) for path, value in arrays.items()}
 
     def release_for_training(self, free_weights: bool = True, src_state: Any = None) -> None:
-        """Frees the prompts' KV. The weights stay, as they are usually the actor's own arrays."""
-        self._engine.forget()
+        """Does nothing: a stream frees its KV as it closes, and the weights are usually the actor's own arrays."""
+
+    def _new_stream(self, sampling: Sampling, demand: Demand) -> Stream:
+        shapes = Shapes.of(demand, self._mesh.shape[sharding.FSDP], self._max_rows, *self._limits)
+        return JaxStream(self._decoder, self._params, self._stop_ids, sampling, shapes, timed=demand.timed)
 
     def _on_mesh(self, array: jax.Array) -> jax.Array:
         if isinstance(array.sharding, NamedSharding) and array.sharding.mesh == self._mesh:

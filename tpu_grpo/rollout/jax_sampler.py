@@ -1,212 +1,146 @@
-"""The JAX sampler's host side: seats requests in fixed shapes, and drives the jitted programs."""
+"""The JAX sampler's stream: refills rows as samples end, and drives the jitted programs."""
 
-import itertools
-import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from tpu_grpo.models import sharding
 from tpu_grpo.models.decoder import Decoder, Params
-from tpu_grpo.records import common_prefix
-from tpu_grpo.rollout.decoding import Decoding, Prompts, Running, Weights
-from tpu_grpo.rollout.kv_cache import Cache
-from tpu_grpo.rollout.requests import Request, Sample, Sampling, check_requests
+from tpu_grpo.rollout.decoding import MAX_ITERATIONS, Decoded, Decoding, Pause
+from tpu_grpo.rollout.grammar import Cursor
+from tpu_grpo.rollout.requests import Request, Sample, Sampling
+from tpu_grpo.rollout.seating import Seating
+from tpu_grpo.rollout.shapes import Shapes
+from tpu_grpo.rollout.stream import Stream
 
 _MAX_HALVINGS = 3
 _FEW_TOKENS = 8
 """Replies this short are over before a smaller batch repays its compilation. Each doubling allows one halving."""
 
 
-class JaxSampler:
-    """`max_rows` is how many samples one data shard decodes at once; further requests wait their turn.
+class JaxStream(Stream):
+    """While no request waits, the batch halves as its samples end.
 
-    `steady` seats requests that share no prompt in all those rows, however few they are. The rounds of
-    multi-turn episodes then compile once, though each has fewer requests than the last. It also keeps the
-    prompts' KV for the next call, so call `forget` when the weights change.
+    A `timed` stream keeps one size instead. Programs of two sizes round differently, so the clock would otherwise
+    decide the last bits of a logprob.
     """
 
     def __init__(
         self,
         decoder: Decoder,
+        params: Params,
         stop_ids: Sequence[int],
-        prompt_tokens: int,
-        completion_tokens: int,
-        max_rows: int,
-        steady: bool = False,
+        sampling: Sampling,
+        shapes: Shapes,
+        *,
+        timed: bool,
     ) -> None:
-        self._steady = steady
-        self._kept: tuple[Prompts[np.ndarray], Cache] | None = None
-        self._decoder, self._stop_ids, self._max_rows = decoder, tuple(stop_ids), max_rows
-        self._prompt_tokens, self._completion_tokens = prompt_tokens, completion_tokens
-        self._shards = decoder.mesh.shape[sharding.FSDP]
-        # Below these sizes a step's time goes to reading the weights, so fewer rows would gain nothing.
-        self._min_rows = 4 if sharding.platform(decoder.mesh) == "cpu" else 16
+        super().__init__(decoder.architecture.context or 1 << 31)
+        self._decoding = Decoding(decoder, tuple(stop_ids), sampling.top_k, sampling.top_p)
+        self._shapes, self._timed, self._temperature = shapes, timed, np.float32(sampling.temperature)
+        self._smaller_sizes = [] if timed else _halves(shapes, sharding.platform(decoder.mesh))
+        self._seating = Seating(shapes)
+        self._cursors: dict[int, Cursor] = {}
+        self._mask_words = 0  # of a grammar's bitmask, once a request has had one
+        self._weights = self._decoding.weights(params)
+        self._prompts_kv = self._decoding.empty_slots(shapes.slots, shapes.prompt_tokens)
+        self._replies_kv = self._decoding.empty_rows(shapes.rows, shapes.reply_tokens)
 
-    def forget(self) -> None:
-        """Drops the prompts' KV that was kept from the last call."""
-        self._kept = None
+    def close(self) -> None:
+        """Frees the KV and the cast weights, even if the stream itself is kept."""
+        self.pending.clear()
+        del self._weights, self._prompts_kv, self._replies_kv
 
-    def sample(self, params: Params, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
-        """One sample for each request, in order. What does not fit the rows at once is decoded in waves."""
-        check_requests(requests, self._decoder.architecture.context or 1 << 31)
-        if not requests:
-            return []
-        decoding = Decoding(self._decoder, self._stop_ids, sampling.top_k, sampling.top_p)
-        weights = decoding.weights(params)
-        slots = _share_prompts(requests, self._max_rows)
-        group = max(map(len, slots))
-        most_slots = self._shards * (self._max_rows // group)
-        waves = math.ceil(len(slots) / most_slots)
-        slots_a_shard = math.ceil(len(slots) / (waves * self._shards))
-        per_wave = slots_a_shard * self._shards
-        longest = max(len(request.prompt) for request in requests)
-        # The configured sizes, unless a request needs more: one shape serves every step.
-        prompt_width = _width(self._prompt_tokens, longest)
-        if self._steady and (group == 1 or longest > self._prompt_tokens):
-            group, per_wave = 1, self._max_rows * self._shards
-            slots = _own_slots(requests, per_wave)
-            prompt_width = _width(self._prompt_tokens + self._completion_tokens, longest)
-        width = _width(self._completion_tokens, max(request.max_tokens for request in requests))
-        samples: dict[int, Sample] = {}
-        for wave in itertools.batched(slots, per_wave):
-            seats = np.full((per_wave, group), -1)
-            for slot, members in zip(seats, wave, strict=False):
-                slot[: len(members)] = members
-            seats = seats.reshape(-1, self._shards, group).swapaxes(0, 1)
-            samples |= self._run(decoding, weights, requests, seats, prompt_width, width, sampling.temperature)
-        return [samples[i] for i in range(len(requests))]
+    def _add(self, requests: Mapping[int, Request]) -> None:
+        shapes = self._shapes
+        if any(len(r.prompt) > shapes.prompt_tokens or r.max_tokens > shapes.reply_tokens for r in requests.values()):
+            raise ValueError("A request is longer than the demand that its stream was opened with.")
+        self._seating.add(requests)
+        for number, request in requests.items():
+            if request.grammar:
+                self._cursors[number], self._mask_words = request.grammar.cursor(), request.grammar.words
 
-    def _run(
-        self,
-        decoding: Decoding,
-        weights: Weights,
-        requests: Sequence[Request],
-        seats: np.ndarray,
-        prompt_width: int,
-        width: int,
-        temperature: float,
-    ) -> dict[int, Sample]:
-        host_prompts, host_rows = _lay_out(requests, seats, prompt_width)
-        prompts, shared = self._prefill(decoding, weights, host_prompts)
-        rows: Running[jax.Array] = sharding.put_rows(host_rows, self._decoder.mesh)
-        state = decoding.start(rows, width)
-        # The batch halves as rows finish. Every call passes through every size, so all compile on the first.
-        size = rows.seat.shape[1]
-        halvings = min(_MAX_HALVINGS, (width // _FEW_TOKENS).bit_length() - 1)
-        halves = [size >> n for n in range(1, halvings + 1)]
-        halves = [half for half in halves if half >= self._min_rows]
-        guide = _Guide(requests, seats.reshape(rows.seat.shape))
-        for floor in [*halves, 0]:
-            busy = True
-            while busy:
-                allowed = sharding.put_rows(guide.allowed, self._decoder.mesh)
-                settings = np.float32(temperature), np.int32(floor), allowed
-                state, busy = decoding.decode(state, weights, prompts, shared, *settings)
-                if allowed is not None:
-                    guide.follow(*jax.device_get(decoding.collect((state.step, state.rows))))
-            if floor:
-                state = decoding.shrink(state, floor)
-        tokens, logprobs, lengths = jax.device_get(decoding.collect(state.results))
+    def _cancel(self, numbers: Collection[int]) -> None:
+        self._seating.cancel(numbers)
+        for number in numbers:
+            self._cursors.pop(number, None)
+
+    def _advance(self) -> dict[int, Sample]:
+        seating = self._seating
+        if seating.has_waiting:
+            self._admit()
+        self._shrink()
+        before = seating.rows
+        decoded = self._decode(1 if self._mask_words else MAX_ITERATIONS)
+        self.usage.iterations += int(decoded.iterations)
+        self.usage.live_rows += int((decoded.rows.length - before.length).sum())
+        self.usage.computed_rows += int(decoded.iterations) * before.live.size
         samples = {}
-        for seat, index in np.ndenumerate(seats.reshape(lengths.shape)):
-            if index >= 0:
-                length = lengths[seat]
-                ids, values = tokens[seat][:length].copy(), logprobs[seat][:length].copy()
-                stopped = ids[-1] in self._stop_ids
-                samples[int(index)] = Sample(ids, values, "stop" if stopped else "length", stopped)
+        for number, (tokens, logprobs) in seating.record(decoded).items():
+            stopped = tokens[-1] in self._decoding.stop_ids
+            samples[number] = Sample(tokens, logprobs, "stop" if stopped else "length", stopped)
+            self._cursors.pop(number, None)
+        self._shrink()
         return samples
 
-    def _prefill(
-        self, decoding: Decoding, weights: Weights, prompts: Prompts[np.ndarray]
-    ) -> tuple[Prompts[jax.Array], Cache]:
-        """The prompts on the devices, and their KV. What a slot held in the last call is not computed again."""
-        if self._kept and self._kept[0].tokens.shape == prompts.tokens.shape:
-            before, cache = self._kept
-            for slot, length in np.ndenumerate(before.prefilled):
-                prompts.cached[slot] = common_prefix(before.tokens[slot][:length], prompts.tokens[slot])
-            self.forget()
-        else:
-            self.forget()  # first, to free its memory
-            cache = decoding.empty_slots(*prompts.tokens.shape[1:])
-        placed = sharding.put_rows(prompts, self._decoder.mesh)
-        cache = decoding.prefill(weights.trunk, placed, cache)
-        if self._steady:
-            self._kept = prompts, cache
-        return placed, cache
+    def _admit(self) -> None:
+        if self._seating.size < self._shapes.rows:
+            self._resize(self._shapes.rows)
+        prompts = self._seating.admit()
+        if prompts is not None:
+            placed = sharding.put_rows(prompts, self._decoding.decoder.mesh)
+            self._prompts_kv = self._decoding.prefill(self._weights.trunk, placed, self._prompts_kv)
+
+    def _next_size(self) -> int:
+        """What the batch shrinks to when no shard has more live rows than that, or 0 if it stays as it is."""
+        if self._seating.has_waiting:
+            return 0
+        return next((size for size in self._smaller_sizes if size < self._seating.size), 0)
+
+    def _shrink(self) -> None:
+        while self._next_size() and self._seating.rows.live.sum(axis=1).max() <= self._next_size():
+            self._resize(self._next_size())
+            self._decode(0)  # so that every size compiles in the first step, whichever that step needs
+
+    def _resize(self, size: int) -> None:
+        self._replies_kv = self._decoding.take_rows(self._replies_kv, self._seating.resize(size))
+
+    def _decode(self, iterations: int) -> Decoded[np.ndarray]:
+        seating = self._seating
+        pause = Pause(np.int32(iterations), np.int32(self._next_size()), np.bool_(self._timed or seating.has_waiting))
+        allowed = sharding.put_rows(self._allowed(), self._decoding.decoder.mesh)
+        self._replies_kv, decoded = self._decoding.decode(
+            self._shapes.seats,
+            self._replies_kv,
+            seating.rows,
+            self._weights,
+            seating.prefilled,
+            self._prompts_kv,
+            self._temperature,
+            pause,
+            allowed,
+        )
+        return jax.device_get(decoded)
+
+    def _allowed(self) -> NDArray[np.uint32] | None:
+        """The tokens that each row's grammar allows next, or None if no request has had a grammar."""
+        if not self._mask_words:
+            return None
+        rows = self._seating.rows
+        allowed = np.full((*rows.live.shape, self._mask_words), 0xFFFFFFFF, np.uint32)
+        for place in zip(*np.nonzero(rows.live), strict=True):
+            cursor = self._cursors.get(self._seating.numbers[place])
+            if cursor is not None:
+                if cursor.length < rows.length[place]:
+                    cursor.advance(rows.token[place])
+                allowed[place] = cursor.allowed()
+        return allowed
 
 
-class _Guide:
-    """The tokens that each seat's grammar allows next, or None if no request has a grammar."""
-
-    def __init__(self, requests: Sequence[Request], seats: np.ndarray) -> None:
-        seated = {seat: requests[index] for seat, index in np.ndenumerate(seats) if index >= 0}
-        grammars = {seat: request.grammar for seat, request in seated.items() if request.grammar}
-        self._cursors = {seat: grammar.cursor() for seat, grammar in grammars.items()}
-        self.allowed: Any = None
-        if grammars:
-            words = next(iter(grammars.values())).words
-            self.allowed = np.full((*seats.shape, words), 0xFFFFFFFF, np.uint32)
-            for seat, cursor in self._cursors.items():
-                self.allowed[seat] = cursor.allowed()
-
-    def follow(self, step: int, rows: Running[np.ndarray]) -> None:
-        self.allowed = self.allowed.copy()  # on CPU the device's array aliases the last one
-        for shard, row in np.argwhere(rows.live):
-            seat = (shard, rows.seat[shard, row])
-            cursor = self._cursors.get(seat)
-            if cursor is not None and cursor.length < step:
-                cursor.advance(rows.token[shard, row])
-                self.allowed[seat] = cursor.allowed()
-
-
-def _share_prompts(requests: Sequence[Request], max_rows: int) -> list[tuple[int, ...]]:
-    """The requests of each slot. Slots are equally large, so a few repeats among singles share nothing."""
-    runs = [list(run) for _, run in itertools.groupby(range(len(requests)), lambda i: requests[i].sharing_key)]
-    group = min(max(map(len, runs)), max_rows)
-    slots = [slot for run in runs for slot in itertools.batched(run, group)]
-    return slots if len(slots) * group <= 2 * len(requests) else [(i,) for i in range(len(requests))]
-
-
-def _own_slots(requests: Sequence[Request], count: int) -> list[tuple[int, ...]]:
-    """A slot each. Where it can be, that is slot number `group`, so that a conversation finds its KV there."""
-    wanted = {request.group: (i,) for i, request in enumerate(requests) if 0 <= request.group < count}
-    if len(wanted) < len(requests):
-        return [(i,) for i in range(len(requests))]
-    return [wanted.get(slot, ()) for slot in range(count)]
-
-
-def _width(configured: int, needed: int) -> int:
-    width = configured if needed <= configured else 1 << (needed - 1).bit_length()
-    return width if width <= 128 else math.ceil(width / 128) * 128
-
-
-def _lay_out(
-    requests: Sequence[Request], seats: np.ndarray, prompt_width: int
-) -> tuple[Prompts[np.ndarray], Running[np.ndarray]]:
-    """`seats` is `[shards, slots, group]`, and holds each seat's index among the requests, or -1 if it is empty."""
-    shards, slots, group = seats.shape
-    tokens = np.zeros((shards, slots, prompt_width), np.int32)
-    prefilled = np.zeros((shards, slots), np.int32)
-    key = np.zeros((*seats.shape, 2), np.uint32)
-    limit, last = np.zeros((2, *seats.shape), np.int32)
-    for seat, index in np.ndenumerate(seats):
-        if index >= 0:
-            request = requests[index]
-            key[seat] = np.random.SeedSequence([len(request.seed), *request.seed]).generate_state(2)
-            limit[seat], last[seat] = request.max_tokens, request.prompt[-1]
-            shard, slot, place = seat
-            if place == 0:
-                tokens[shard, slot, : len(request.prompt)] = request.prompt
-                prefilled[shard, slot] = len(request.prompt) - 1
-    shape = (shards, slots * group)
-    rows = Running[np.ndarray](
-        seat=np.tile(np.arange(slots * group, dtype=np.int32), (shards, 1)),
-        key=key.reshape(*shape, 2),
-        limit=limit.reshape(shape),
-        token=last.reshape(shape),
-        live=(seats >= 0).reshape(shape),
-    )
-    return Prompts(tokens, prefilled, np.zeros_like(prefilled)), rows
+def _halves(shapes: Shapes, platform: str) -> list[int]:
+    halvings = min(_MAX_HALVINGS, (shapes.reply_tokens // _FEW_TOKENS).bit_length() - 1)
+    # Below these sizes an iteration's time goes to reading the weights, so fewer rows would gain nothing.
+    fewest = 4 if platform == "cpu" else 16
+    return [shapes.rows >> n for n in range(1, halvings + 1) if shapes.rows >> n >= fewest]

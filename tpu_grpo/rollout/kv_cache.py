@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from tpu_grpo.models import softmax
 from tpu_grpo.models.decoder import Decoder, matmul
-from tpu_grpo.models.sharding import FSDP, TP, ceil_div, constrain
+from tpu_grpo.models.sharding import FSDP, TP, ceil_div, constrain, fit
 
 _BLOCK = 64
+_AXES = (None, None, FSDP, None, TP)
 
 
 class Cache(NamedTuple):
@@ -35,7 +36,7 @@ class Cache(NamedTuple):
 
     def place(self, decoder: Decoder) -> "Cache":
         """The same cache, with its shards split over `fsdp` and its heads over `tp`."""
-        return Cache(*(constrain(x, decoder.mesh, None, None, FSDP, None, TP) for x in self))
+        return Cache(*(constrain(x, decoder.mesh, *_AXES) for x in self))
 
     def write(self, layer: Array, row: Array | int, position: Array, k: Array, v: Array) -> "Cache":
         """k and v are `[shards, rows, kv_heads, tokens, dim]`, and stay inside one block."""
@@ -43,6 +44,28 @@ class Cache(NamedTuple):
         keys = jax.lax.dynamic_update_slice(self.keys, k[None, None], corner)
         values = jax.lax.dynamic_update_slice(self.values, v[None, None], corner)
         return Cache(keys, values)
+
+    def append(
+        self,
+        decoder: Decoder,
+        layer: Array,
+        positions: Int[Array, "shards rows"],
+        k: Float[Array, "shards rows kv_heads dim"],
+        v: Float[Array, "shards rows kv_heads dim"],
+    ) -> "Cache":
+        """Writes one token of every row, each at its own position."""
+
+        def on_one_chip(cache: Cache, layer: Array, positions: Array, k: Array, v: Array) -> Cache:
+            # All axes but the last are indexed. Otherwise XLA transposes the whole cache to write to it.
+            shard, row, head = jnp.indices(k.shape[:3], sparse=True)
+            block, offset = jnp.divmod(positions[..., None], self.block)
+            place = (layer, block, shard, row, head, offset)
+            return Cache(*(x.at[place].set(new, mode="drop") for x, new in zip(cache, (k, v), strict=True)))
+
+        mesh = decoder.mesh
+        whole, new = fit(mesh, self.keys.shape, _AXES), fit(mesh, k.shape, _AXES[2:])
+        specs = (whole, jax.P(), jax.P(FSDP), new, new)
+        return jax.shard_map(on_one_chip, mesh=mesh, in_specs=specs, out_specs=whole)(self, layer, positions, k, v)
 
     def attend(
         self,

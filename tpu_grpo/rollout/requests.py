@@ -1,8 +1,7 @@
-"""The one way to sample. Both engines implement `Engine`."""
+"""What a sampler is asked for, and what it hands back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,14 +33,8 @@ class Request:
     seed: tuple[int, ...] = ()
     """Fixes the request's random stream, whatever it is batched with. vLLM cannot honour it."""
     group: int = 0
-    """Adjacent requests with one prompt share its KV. Another number keeps two such groups apart, so that
-    a prompt drawn twice in a row does not change the batch's shape. A conversation keeps its number."""
+    """The number of its group, or of its conversation, by which the JAX sampler finds the last turn's KV."""
     grammar: Grammar | None = None
-
-    @property
-    def sharing_key(self) -> tuple[int, bytes]:
-        """Equal for requests that may share one copy of the prompt's KV."""
-        return self.group, np.asarray(self.prompt, np.int32).tobytes()
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,24 +51,3 @@ class Sample:
         """The ids without the stop token."""
         tokens = self.tokens[:-1] if self.has_stop_token else self.tokens
         return tokens.tolist()
-
-
-class Engine(Protocol):
-    """All that episodes need of a sampler. `policy_version` counts its weight syncs."""
-
-    policy_version: int
-
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
-        """One sample for each request, in the order of the requests."""
-
-
-def check_requests(requests: Sequence[Request], context: int) -> None:
-    """Raises ValueError for a request that is empty, or that could outgrow `context` tokens."""
-    for i, request in enumerate(requests):
-        if not len(request.prompt) or request.max_tokens < 1:
-            raise ValueError(f"Request {i} needs a prompt and a limit of at least one token.")
-        if len(request.prompt) + request.max_tokens > context:
-            raise ValueError(
-                f"Request {i} has {len(request.prompt)} prompt tokens and asks for {request.max_tokens} more, "
-                f"but the sampler holds {context}."
-            )

@@ -25,9 +25,9 @@ class Demand:
     max_tokens: int = 0
     """The longest reply, likewise."""
     conversations: bool = False
-    """Whether a prompt may continue an earlier request, whose caller waits for its sample."""
+    """Whether a prompt may continue an earlier request and its sample."""
     timed: bool = False
-    """Whether the clock decides when requests come. No sample may depend on that, not even by rounding."""
+    """Whether each sample is awaited, and the clock decides when requests come. No sample may depend on that."""
 
     @staticmethod
     def of(requests: Sequence[Request]) -> "Demand":
@@ -75,8 +75,8 @@ class Stream(abc.ABC):
                     f"Request {number} has {len(request.prompt)} prompt tokens and asks for {request.max_tokens} more, "
                     f"but the sampler holds {self._context}."
                 )
-        self.pending.update(requests)
         self._add(requests)
+        self.pending.update(requests)
 
     def advance(self) -> dict[int, Sample]:
         """Decodes for a short while, and returns the samples that ended meanwhile, which may be none."""

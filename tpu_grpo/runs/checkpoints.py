@@ -47,6 +47,8 @@ class Progress:
     step: int = 0
     position: int = 0
     history: Sequence[Sequence[Any]] = ()
+    keep_rate: float | None = None
+    """Of dynamic sampling. A checkpoint need not have it."""
 
 
 class DamagedCheckpoint(RunError):
@@ -132,7 +134,7 @@ class Checkpoints:
                 x.delete()
         params = read_item(path, record, "params", params)
         self._holder.state = params, read_item(path, record, "optimizer", opt_state)
-        return Progress(record["step"], record["position"], record["history"])
+        return Progress(record["step"], record["position"], record["history"], record.get("keep_rate"))
 
 
 def restore_weights[T](folder: RunFolder, step: int | None, like: T, base_weights: Arrays) -> tuple[int, T]:

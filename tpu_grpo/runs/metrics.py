@@ -16,11 +16,10 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
     episodes = [episode for group in groups for episode in group.episodes]
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
     lengths = [episode.num_sampled for episode in episodes]
-    distinct = [{episode.reward for episode in group.episodes} - {None} for group in groups]
     metrics: Metrics = {
         "reward/mean": mean(rewards),
         "reward/std": float(np.std(rewards)) if rewards else None,
-        "groups/equal_fraction": mean([len(values) < 2 for values in distinct]),
+        "groups/equal_fraction": mean([group.has_equal_rewards for group in groups]),
         "samples/unscored": len(episodes) - len(rewards),
         "samples/truncated_fraction": mean([episode.truncated for episode in episodes]),
         "length/mean": mean(lengths),

@@ -69,6 +69,13 @@ class Monitor(contextlib.ExitStack):
         too_long = measured["prompts/too_long"]
         if too_long:
             warnings["long"] = f"Prompts longer than rollout.max_prompt_tokens are passed over: {too_long} here."
+        kept, wanted = len(groups) - measured["groups/discarded"], self._config.train.prompts_per_step
+        if kept < wanted:
+            warnings["short"] = (
+                f"Dynamic sampling stopped at its cap of {len(groups)} tasks, and found {kept} of {wanted} groups "
+                "whose rewards differ. The step trained on what it had. If that goes on, raise rl.max_draw_factor, or "
+                "use tasks that the model solves only sometimes."
+            )
         failed = [(group.task.id, episode.error) for group in groups for episode in group.episodes if episode.error]
         if failed:
             warnings["failed"] = (

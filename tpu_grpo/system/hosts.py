@@ -5,15 +5,12 @@ import os
 import pickle
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from tpu_grpo.errors import InputError, RunError
-
-type Shared = Callable[[Any], Any]
 
 
 def is_leader() -> bool:
@@ -70,23 +67,3 @@ def divided[T, R](function: Callable[[Sequence[T]], list[R]], items: Sequence[T]
     index, count = jax.process_index(), jax.process_count()
     start, stop = len(items) * index // count, len(items) * (index + 1) // count
     return [result for share in gather(on_each(lambda: function(items[start:stop]))) for result in share]
-
-
-def led[T](lead: Callable[[Shared], T], shared: Shared) -> T:
-    """Runs `lead` in the first process. Whenever it calls its argument, all processes run `shared` together."""
-
-    def call(argument: Any) -> Any:
-        gather((argument,))
-        return shared(argument)
-
-    def run() -> T | None:
-        if not is_leader():
-            while order := gather(())[0]:
-                shared(*order)
-            return None
-        try:
-            return lead(call)
-        finally:
-            gather(())
-
-    return gather(on_each(run))[0]  # type: ignore[return-value]

@@ -43,12 +43,14 @@ class TaskPreparer:
         prompt = self.prompts.encode_unless_huge(task, self.max_prompt_tokens)
         return None if prompt is None else len(prompt)
 
-    def hooked(self, tasks: Sequence[ReadyTask], history: History, seed: tuple[int, ...]) -> list[ReadyTask]:
-        """What the hook makes of these tasks. Where that is too long, the plain task stands."""
+    def hooked(
+        self, tasks: Sequence[ReadyTask], history: History, seed: tuple[int, ...], first: int = 0
+    ) -> list[ReadyTask]:
+        """What the hook makes of these tasks, numbered from `first`. Where that is too long, the plain task stands."""
         if self.hook is None:
             return list(tasks)
         results, too_long = [], 0
-        for index, plain in enumerate(tasks):
+        for index, plain in enumerate(tasks, first):
             task = self.hook(plain.task, history, (*seed, index))
             ready = ReadyTask(task, plain.prompt) if task.messages == plain.task.messages else self.prepare(task)
             if ready is None:

@@ -15,28 +15,43 @@ class TaskStream:
     """Epoch after epoch, each in an order fixed by the seed, so that `position` and `history` say what comes next."""
 
     def __init__(
-        self, tasks: Sequence[Task], preparer: TaskPreparer, seed: int, shuffle: bool, history: History, position: int
+        self,
+        tasks: Sequence[Task],
+        preparer: TaskPreparer,
+        seed: int,
+        shuffle: bool,
+        history: History,
+        position: int,
+        keep_rate: float | None = None,
     ) -> None:
         self._tasks, self._preparer, self._seed, self._shuffle = tasks, preparer, seed, shuffle
         self._epoch, self._order = -1, np.arange(len(tasks))
         self.history, self.position = history, position
+        self.keep_rate = keep_rate
+        """The share of its groups that dynamic sampling has kept of late. It says how far to draw ahead."""
+        self._marks = [position]  # at the start of the step, and after each of its draws
 
-    def draw(self, count: int, hook_seed: tuple[int, ...]) -> tuple[list[ReadyTask], int]:
-        """The next `count` tasks whose prompts fit, as the hook makes them, and how many were passed over."""
+    def draw(self, count: int, hook_seed: tuple[int, ...]) -> list[ReadyTask]:
+        """The step's next `count` tasks whose prompts fit, as the hook makes them."""
         tasks: list[ReadyTask] = []
-        start = last_fit = self.position
+        first = len(self._marks) - 1
         while len(tasks) < count:
             ready = self._preparer.prepare(self._next())
             if ready is not None:
                 tasks.append(ready)
-                last_fit = self.position
-            elif self.position - last_fit >= 2 * len(self._tasks):
+                self._marks.append(self.position)
+            elif self.position - self._marks[-1] >= 2 * len(self._tasks):
                 raise InputError("Every prompt is longer than rollout.max_prompt_tokens. Raise that limit.")
-        too_long = self.position - start - count
         if self._preparer.hook is None:
-            return tasks, too_long
+            return tasks
         # The user's code need not be deterministic, so one host runs it for all.
-        return hosts.on_leader(lambda: self._preparer.hooked(tasks, self.history, hook_seed)), too_long
+        return hosts.on_leader(lambda: self._preparer.hooked(tasks, self.history, hook_seed, first))
+
+    def end_step(self, used: int) -> int:
+        """Leaves all but the step's first `used` tasks for the next. Returns how many long prompts lay among those."""
+        start, self.position = self._marks[0], self._marks[used]
+        self._marks = [self.position]
+        return self.position - start - used
 
     def remember(self, groups: Sequence[Group]) -> None:
         """Adds a step's scored groups to the history, if there is a hook to read it."""

@@ -24,7 +24,7 @@ from tpu_grpo.models.maxtext import load_maxtext
 from tpu_grpo.models.source import model_folder
 from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rollout.jax_rollout import JaxRollout
-from tpu_grpo.rollout.requests import Engine
+from tpu_grpo.rollout.stream import Engine
 from tpu_grpo.system import quiet
 from tpu_grpo.trainer.inputs import Inputs
 from tpu_grpo.update.maxtext_scoring import MaxTextScorer
@@ -143,9 +143,9 @@ def rollout_engine(config: Config, architecture: Architecture, mesh: Mesh) -> tu
     )
     if rollout.engine == "jax":
         rows = rollout.max_concurrent
-        if config.episode.played:  # every round pays for all its rows
-            rows = min(rows, math.ceil(config.train.prompts_per_step / dp) * config.rl.num_generations)
-        return functools.partial(JaxRollout, max_concurrent=rows, _steady=config.episode.played), settings
+        if config.episode.played:  # each row holds a whole conversation, so an evaluation gets no more than a step
+            rows = min(rows, math.ceil(config.most_draws / dp) * config.rl.num_generations)
+        return functools.partial(JaxRollout, max_concurrent=rows), settings
     from tpu_grpo.rollout.vllm_rollout import MaskedVllmRollout
 
     return MaskedVllmRollout, dataclasses.replace(

@@ -1,12 +1,11 @@
 """The training loop."""
 
 from tpu_grpo.config.schema import Config
-from tpu_grpo.rewards.groups import count_retries, score_groups
-from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs.monitor import Monitor
 from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.stream import TaskStream
 from tpu_grpo.trainer.build import Parts
+from tpu_grpo.trainer.drawing import Drawing
 from tpu_grpo.trainer.evaluation import EvaluationSchedule
 from tpu_grpo.trainer.supervisor import Supervisor
 
@@ -21,17 +20,13 @@ def run_steps(
     monitor: Monitor,
     evaluations: EvaluationSchedule,
 ) -> None:
-    """Each step is: tasks -> episodes -> rewards -> advantages -> pack -> update -> sync weights."""
-    sampling = Sampling(config.rollout.temperature)
+    """Each step is: tasks -> episodes -> rewards -> (draw more) -> advantages -> pack -> update -> sync weights."""
+    drawing = Drawing(config, stream, parts.collector, parts.rewards)
     monitor.evaluated(evaluations.run_if_due(supervisor.steps_done))
     for step in range(supervisor.steps_done + 1, config.train.steps + 1):
         watch, seed = Stopwatch(), (config.run.seed, _TRAINING, step)
-        tasks, too_long = stream.draw(config.train.prompts_per_step, seed)
-        with watch("sample"):
-            groups = parts.collector.collect(tasks, config.rl.num_generations, sampling, seed)
-        with watch("reward"):
-            groups = score_groups(parts.rewards, groups)
-            counts = {"prompts/too_long": too_long, "reward/retries": count_retries(parts.rewards)}
+        drawn = drawing.scored_groups(seed, watch)
+        groups = drawn.to_train
         parts.cluster.release_rollout_for_training()
         with watch("update"):
             advantages = parts.updater.advantages(groups)
@@ -40,6 +35,6 @@ def run_steps(
         with supervisor.finishing(step):
             with watch("sync"):
                 parts.cluster.sync_weights()
-            monitor.stepped(step, groups, metrics | watch.metrics() | counts)
-            stream.remember(groups)
+            monitor.stepped(step, drawn.groups, metrics | watch.metrics() | drawn.metrics)
+            stream.remember(drawn.groups)
         monitor.evaluated(evaluations.run_if_due(step))

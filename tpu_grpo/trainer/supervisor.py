@@ -32,7 +32,8 @@ class Supervisor:
         """Runs the end of a step undisturbed. Then it saves if a checkpoint is due, and obeys a stop that waits."""
         self.commit_to_step()
         yield
-        self._progress = Progress(step, self._stream.position, self._stream.history.saved())
+        stream = self._stream
+        self._progress = Progress(step, stream.position, stream.history.saved(), stream.keep_rate)
         self._checkpoints.save_if_due(self._progress)
         self._signals.release()
 

@@ -46,7 +46,13 @@ def train(inputs: Inputs, folder: RunFolder, signals: StopSignals) -> None:
         evaluations = EvaluationSchedule(evaluator, folder.evaluations, config.eval.every, config.train.steps)
         history = History(config.data.history_size, progress.history)
         stream = TaskStream(
-            inputs.tasks, inputs.preparer, config.run.seed, config.data.shuffle, history, progress.position
+            inputs.tasks,
+            inputs.preparer,
+            config.run.seed,
+            config.data.shuffle,
+            history,
+            progress.position,
+            progress.keep_rate,
         )
         with Supervisor(signals, checkpoints, stream) as supervisor:
             loop.run_steps(config, parts, stream, supervisor, monitor, evaluations)

@@ -1,0 +1,157 @@
+"""Which request the JAX sampler decodes in which row, and which prompt each slot holds. Host code."""
+
+import itertools
+from collections import deque
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from tpu_grpo.records import common_prefix
+from tpu_grpo.rollout.decoding import Decoded, Prompts, Running
+from tpu_grpo.rollout.requests import Request
+from tpu_grpo.rollout.shapes import Shapes
+
+
+@dataclass
+class _Slot:
+    shard: int
+    index: int
+    prompt: bytes = b""
+    owner: int | None = None  # the `group` of the request that brought the prompt
+    claimed_at: int = 0  # 0 if no conversation will come back for its KV
+
+
+class Seating:
+    """Gives free rows to waiting requests, oldest first. Requests with one prompt go to the shard that holds it."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self._shapes = shapes
+        self._waiting: dict[bytes, deque[tuple[int, Request]]] = {}
+        self._slots = [_Slot(shard, index) for index in range(shapes.slots) for shard in range(shapes.shards)]
+        self._clock = itertools.count(1)
+        self._prompt_tokens = np.zeros((shapes.shards, shapes.slots, shapes.prompt_tokens), np.int32)
+        self.prefilled = np.zeros((shapes.shards, shapes.slots), np.int32)
+        """As in `Prompts`."""
+
+        def zeros(*more: int, dtype: type = np.int32) -> np.ndarray:
+            return np.zeros((shapes.shards, shapes.rows, *more), dtype)
+
+        self.rows = Running(zeros(), zeros(), zeros(2, dtype=np.uint32), zeros(), zeros(), zeros(), zeros(dtype=bool))
+        self.numbers = zeros(dtype=np.int64)
+        """Of each live row's request."""
+        self._tokens, self._logprobs = zeros(shapes.reply_tokens), zeros(shapes.reply_tokens, dtype=np.float32)
+
+    @property
+    def size(self) -> int:
+        """How many rows each shard has now."""
+        return self.numbers.shape[1]
+
+    @property
+    def has_waiting(self) -> bool:
+        """Whether a request has no row yet."""
+        return bool(self._waiting)
+
+    def add(self, requests: Mapping[int, Request]) -> None:
+        """Puts the requests at the end of the queue."""
+        for number, request in requests.items():
+            prompt = np.asarray(request.prompt, np.int32).tobytes()
+            self._waiting.setdefault(prompt, deque()).append((number, request))
+
+    def cancel(self, numbers: Collection[int]) -> None:
+        """Takes these requests out of the queue and the rows."""
+        queues = {prompt: deque(x for x in queue if x[0] not in numbers) for prompt, queue in self._waiting.items()}
+        self._waiting = {prompt: queue for prompt, queue in queues.items() if queue}
+        self.rows.live[np.isin(self.numbers, list(numbers))] = False
+
+    def admit(self) -> Prompts[np.ndarray] | None:
+        """Seats all that there is room for. Returns the slots' prompts if any needs a prefill now."""
+        cached = self.prefilled.copy()
+        for slot in self._slots:
+            self._fill(slot)
+        while self._waiting and not self.rows.live.all():
+            taken = self._seats_taken()
+            # These wait for a row beside the others of their group, so that the prompt is not stored twice.
+            placed = {slot.prompt for slot in self._slots if 0 < taken[slot.shard, slot.index] < self._shapes.seats}
+            prompt = next((prompt for prompt in self._waiting if prompt not in placed), None)
+            if prompt is None:
+                break
+            _, request = self._waiting[prompt][0]
+            free = self._free_slot(taken, request.group)
+            if free is None:
+                break
+            cached[free.shard, free.index] = self._store(free, prompt, request.group)
+            self._fill(free)
+        return Prompts(self._prompt_tokens, self.prefilled, cached) if (cached < self.prefilled).any() else None
+
+    def record(self, decoded: Decoded[np.ndarray]) -> dict[int, tuple[NDArray[np.int32], NDArray[np.float32]]]:
+        """Takes in what was decoded. Returns the tokens and logprobs of each request that ended, by its number."""
+        before, self.rows = self.rows, jax.tree.map(np.array, decoded.rows)  # copies, since JAX's are read-only
+        made = self.rows.length - before.length
+        shard, row, i = np.nonzero(np.arange(decoded.iterations) < made[..., None])
+        position = before.length[shard, row] + i
+        self._tokens[shard, row, position] = decoded.tokens[shard, row, i]
+        self._logprobs[shard, row, position] = decoded.logprobs[shard, row, i]
+        ended = {}
+        for place in zip(*np.nonzero(before.live & ~self.rows.live), strict=True):
+            length = self.rows.length[place]
+            ended[int(self.numbers[place])] = self._tokens[place][:length].copy(), self._logprobs[place][:length].copy()
+        return ended
+
+    def resize(self, size: int) -> NDArray[np.int32]:
+        """Gives each shard `size` rows, its live ones among them. Returns the old row behind each new one."""
+        live_first = np.argsort(~self.rows.live, axis=1, kind="stable").astype(np.int32)
+        old_size, shard = self.size, np.arange(self._shapes.shards)[:, None]
+        kept = live_first[:, np.arange(size) % old_size]
+        self.rows, self.numbers, self._tokens, self._logprobs = jax.tree.map(
+            lambda x: x[shard, kept], (self.rows, self.numbers, self._tokens, self._logprobs)
+        )
+        self.rows.live[:, old_size:] = False
+        return kept
+
+    def _seats_taken(self) -> NDArray[np.int32]:
+        taken = np.zeros_like(self.prefilled)
+        shard, row = np.nonzero(self.rows.live)
+        np.add.at(taken, (shard, self.rows.slot[shard, row]), 1)
+        return taken
+
+    def _free_slot(self, taken: NDArray[np.int32], owner: int) -> _Slot | None:
+        """The owner's last slot, or else the one least worth keeping, on the emptiest shard."""
+        free_rows = (~self.rows.live).sum(axis=1).tolist()
+        free = [slot for slot in self._slots if free_rows[slot.shard] and not taken[slot.shard, slot.index]]
+        return max(free, key=lambda slot: (slot.owner == owner, -slot.claimed_at, free_rows[slot.shard]), default=None)
+
+    def _store(self, slot: _Slot, prompt: bytes, owner: int) -> int:
+        """Puts a prompt in the slot, and returns how many of its first tokens have their KV there already."""
+        if self._shapes.conversations:
+            for other in self._slots:
+                if other.owner == owner:
+                    other.owner, other.claimed_at = None, 0
+            slot.owner, slot.claimed_at = owner, next(self._clock)
+        slot.prompt = prompt
+        tokens, place = np.frombuffer(prompt, np.int32), (slot.shard, slot.index)
+        cached = common_prefix(self._prompt_tokens[place][: self.prefilled[place]], tokens)
+        self._prompt_tokens[place][: len(tokens)] = tokens
+        self.prefilled[place] = len(tokens) - 1
+        return cached
+
+    def _fill(self, slot: _Slot) -> None:
+        """Seats the requests that wait for this slot's prompt, as far as it has seats and its shard has rows."""
+        queue, rows = self._waiting.get(slot.prompt), self.rows
+        if not queue:
+            return
+        live = rows.live[slot.shard]
+        free_seats = np.setdiff1d(
+            range(self._shapes.seats), rows.seat[slot.shard][live & (rows.slot[slot.shard] == slot.index)]
+        )
+        for row, seat in zip(np.flatnonzero(~live)[: len(queue)], free_seats, strict=False):
+            number, request = queue.popleft()
+            key = np.random.SeedSequence([len(request.seed), *request.seed]).generate_state(2)
+            start = Running(slot.index, seat, key, request.max_tokens, 0, request.prompt[-1], True)
+            for column, value in zip(rows, start, strict=True):
+                column[slot.shard, row] = value
+            self.numbers[slot.shard, row] = number
+        if not queue:
+            del self._waiting[slot.prompt]
