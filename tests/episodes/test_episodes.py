@@ -2,17 +2,16 @@
 
 import asyncio
 import dataclasses
+import random
 import sys
 import threading
 import time
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, decoders, models
-from transformers import PreTrainedTokenizerFast
 from tunix.rl.agentic.environments.task_environment import TaskEnvironment
 
-from tests.scripted import EOS, Scripted
+from tests.scripted import AB, EOS, PLAIN, Scripted, environment, tokenizer
 from tpu_grpo import cli, parse_action
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.episodes.collector import Collector
@@ -30,35 +29,7 @@ from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.trainer.inputs import load_inputs
 from tpu_grpo.update.packing import pack
 
-AB = 128
-PLAIN = "{% for m in messages %}{{ m.content }}{{ '<eos>' if m.role == 'assistant' }}{% endfor %}"
 FORGETFUL = PLAIN.replace("m.content", "m.content.split('</think>')[-1]")
-
-
-def tokenizer(template):
-    """One token a character, except that `ab` merges."""
-    core = Tokenizer(models.BPE({"<eos>": EOS, "ab": AB} | {chr(i): i for i in range(1, 128)}, [("a", "b")]))
-    core.decoder = decoders.Fuse()
-    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>", chat_template=template)
-
-
-def environment(step, closed=None, start=""):
-    class Env:
-        def __init__(self, task):
-            self.task, self.turn = task, 0
-
-        def reset(self):
-            return start, {}
-
-        def step(self, action):
-            self.turn += 1
-            return step(self, action)
-
-        def close(self):
-            if closed is not None:
-                closed.append(self.task["id"])
-
-    return Env
 
 
 def play(player, say, *settings, prompts=("Q",), size=1, template=PLAIN, rewards=(), parser=None, args=None):
@@ -221,6 +192,56 @@ def test_episodes_in_lockstep_advance_together_and_their_steps_overlap():
     assert [len(batch) for batch in batches] == [12, 12, 12]
     assert [episode.reward for episode in episodes] == [3] * 12
     assert len({request.seed for batch in batches for request in batch}) == 36
+
+
+def test_an_episode_does_not_wait_for_a_slow_one():
+    others_done = threading.Barrier(3, timeout=20)
+
+    def step(env, _):
+        slow = env.task["id"] == "0"
+        if env.turn == (1 if slow else 5):
+            others_done.wait()
+        return "o", 1, env.turn == 5, {}
+
+    episodes, *_ = play(environment(step), "x", prompts="QRS")
+    assert [episode.reward for episode in episodes] == [5, 5, 5]
+
+
+def test_the_next_episode_starts_as_soon_as_one_has_closed_and_no_sooner():
+    last_started, alive, counts = threading.Event(), set(), []
+
+    def reset(env):
+        alive.add(env)
+        counts.append(len(alive))
+        if env.task["id"] == "4":
+            last_started.set()
+        return ""
+
+    env = environment(lambda env, _: ("", env.task["id"] != "0" or last_started.wait(20), True, {}))
+    env.reset, env.close = reset, lambda self: (time.sleep(0.05), alive.remove(self))
+    episodes, *_ = play(env, "x", "episode.max_concurrent=2", prompts="QRSTU")
+    assert [episode.reward for episode in episodes] == [1] * 5
+    assert max(counts) == 2
+
+
+def test_an_episode_has_the_same_random_streams_in_and_out_of_lockstep():
+    def seeds(lockstep):
+        env = environment(lambda env, _: (time.sleep(random.random() / 50) or "o", 0, env.turn == 3, {}))
+        settings = f"episode.lockstep={lockstep}", "episode.max_concurrent=4"
+        _, batches, _ = play(env, "x", *settings, prompts="QRS", size=2)
+        return {(request.group, len(request.prompt)): request.seed for batch in batches for request in batch}
+
+    found = seeds("false")
+    assert found == seeds("true") and len(set(found.values())) == 18
+    assert found[5, 4] == (0, 1, 1, 1), (
+        "the second turn of the second episode of the second four, as stored runs have it"
+    )
+
+
+def test_the_time_limit_is_for_each_episodes_own_step():
+    env = environment(lambda env, _: (time.sleep(0.2) or "o", 1, env.turn == 8, {}))
+    (episode,), *_ = play(env, "x", "episode.timeout=1")
+    assert episode.reward == 8
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,187 @@
+"""Dynamic sampling, on an engine whose replies take an iteration a token."""
+
+import dataclasses
+import random
+import threading
+import time
+
+import pytest
+
+from tests import support
+from tests.scripted import PLAIN, Scripted, environment, tokenizer
+from tpu_grpo import cli
+from tpu_grpo.config.loading import load_config
+from tpu_grpo.episodes.collector import Collector
+from tpu_grpo.episodes.environment import EnvironmentPlayer
+from tpu_grpo.errors import InputError, RunError
+from tpu_grpo.records import Task
+from tpu_grpo.rewards.calling import RewardCaller
+from tpu_grpo.rewards.functions import RewardFunction
+from tpu_grpo.system.stopwatch import Stopwatch
+from tpu_grpo.tasks.history import History, TaskHook
+from tpu_grpo.tasks.preparing import TaskPreparer
+from tpu_grpo.tasks.prompts import PromptBuilder
+from tpu_grpo.tasks.stream import TaskStream
+from tpu_grpo.trainer.drawing import Drawing
+
+PROMPTS = PromptBuilder(tokenizer(PLAIN))
+
+
+def split(completions, differs):
+    """A group of two gets 0 and 1 if its task says so, and else 1 and 1."""
+    return [i % 2 if flag else 1 for i, flag in enumerate(differs)]
+
+
+def say(request, _):
+    return "x" * random.Random(repr(request.seed)).randrange(1, 60)
+
+
+def make(differs, *settings, reward=split, rate=None, env=None, hook=None, long=()):
+    base = "rl.dynamic_sampling=true rl.num_generations=2 train.prompts_per_step=8 rollout.max_completion_tokens=200"
+    config = load_config(None, [*base.split(), *settings])
+    tasks = [
+        Task(str(i), [{"role": "user", "content": "Q" * (99 if i in long else 1)}], {"differs": flag})
+        for i, flag in enumerate(differs)
+    ]
+    stream = TaskStream(tasks, TaskPreparer(PROMPTS, 8, hook and TaskHook(hook, {})), 0, False, History(1), 0, rate)
+    engine, player = Scripted(say, pace=0), env and EnvironmentPlayer(env, {}, None, None)
+    collector = Collector(
+        engine, PROMPTS, config.rollout, config.episode, player=player, grammar=None, has_reward_functions=True
+    )
+    drawing = Drawing(config, stream, collector, RewardCaller([RewardFunction("r", reward)], None))
+    return lambda step=1: drawing.scored_groups((step,), Stopwatch()), engine, stream
+
+
+def ids(groups):
+    return [int(group.task.id) for group in groups]
+
+
+def flags(seed, share=0.5):
+    draw = random.Random(seed)
+    return [draw.random() < share for _ in range(400)]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_step_keeps_the_first_groups_in_draw_order_and_the_next_goes_on_from_there(seed):
+    differs = flags(seed, share=[0.3, 0.5, 0.9][seed % 3])
+    long = set(range(3, 400, 7))
+    step, _, stream = make(differs, rate=[None, 0.02, 0.5, 1.0][seed % 4], long=long)
+    wanted, start = [i for i, flag in enumerate(differs) if flag and i not in long], 0
+    for number in range(3):
+        drawn, kept = step(number), wanted[8 * number : 8 * number + 8]
+        used = [i for i in range(start, kept[-1] + 1) if i not in long]
+        assert (ids(drawn.to_train), ids(drawn.groups)) == (kept, used)
+        assert drawn.metrics["groups/discarded"] == len(used) - 8
+        assert drawn.metrics["prompts/too_long"] == kept[-1] + 1 - start - len(used)
+        start = kept[-1] + 1
+        assert stream.position == start
+
+
+def test_how_far_a_step_draws_ahead_changes_no_sample_and_no_hook():
+    def hook(task, history, rng):
+        return dataclasses.replace(task, messages=[{"role": "user", "content": str(rng.randrange(10**6))}])
+
+    def texts(rate):
+        groups = make(flags(0), rate=rate, hook=hook)[0]().groups
+        return [(group.task.question, *(episode.completion for episode in group.episodes)) for group in groups]
+
+    assert texts(0.02) == texts(1.0)
+    assert len({question for question, *_ in texts(1.0)}) == len(texts(1.0))
+
+
+def test_drawing_ahead_by_the_last_steps_rate_leaves_no_second_tail():
+    def iterations(rate):
+        step, _, stream = make(flags(0, share=0.25), rate=rate)
+        return step().metrics["sampler/iterations"], stream.keep_rate
+
+    (informed, _), (blind, learnt) = iterations(0.25), iterations(1.0)
+    assert informed <= 60 < 90 < blind, "no reply is longer than 60 tokens"
+    assert 0.55 < learnt < 0.7
+
+
+def test_groups_after_a_full_batch_are_cancelled():
+    step, engine, _ = make([True] * 100, rate=0.02)
+    assert ids(step().groups) == list(range(8))
+    assert engine.cancelled and min(engine.cancelled) >= 16
+
+
+@pytest.mark.parametrize(("found", "trained"), [([2, 23], [2, 23]), ([], list(range(8)))])
+def test_the_cap_ends_the_search(found, trained):
+    step, engine, _ = make([i in found or i >= 24 for i in range(100)], "rl.max_draw_factor=3")
+    drawn = step()
+    assert (ids(drawn.groups), ids(drawn.to_train)) == (list(range(24)), trained)
+    assert sum(map(len, engine.batches)) == 48
+    assert drawn.metrics["groups/discarded"] == 24 - len(found)
+
+
+def test_sampling_goes_on_while_the_main_thread_scores_and_a_slow_reward_changes_nothing():
+    def run(seconds):
+        calls = []
+
+        def reward(completions, differs):
+            assert threading.current_thread() is threading.main_thread()
+            before = engine.iterations
+            time.sleep(seconds)
+            calls.append((completions, engine.iterations > before))
+            return split(completions, differs)
+
+        step, engine, _ = make(flags(1), reward=reward)
+        engine.pace = 0.002
+        return step().metrics, [[r.seed for r in batch] for batch in engine.batches], *zip(*calls, strict=True)
+
+    *quick, _ = run(0)
+    *slow, overlapped = run(0.1)
+    assert slow == quick
+    assert len(overlapped) > 3 and sum(overlapped) >= len(overlapped) / 2
+
+
+def test_a_failing_reward_stops_the_sampling_too():
+    threads = threading.active_count()
+    with pytest.raises(InputError, match="ZeroDivisionError"):
+        make(flags(0), reward=lambda completions: 1 / 0)[0]()
+    assert threading.active_count() <= threads
+
+
+@pytest.mark.parametrize("lockstep", ["true", "false"])
+def test_episodes_that_are_not_needed_are_closed_between_their_steps(lockstep, capsys):
+    started, closed, stepping = [], [], set()
+
+    def step(env, _):
+        stepping.add(env)
+        time.sleep(random.random() * 0.01)
+        stepping.remove(env)
+        return "o", 0, env.turn == (2 if int(env.task["id"]) < 30 else 3), {}
+
+    env = environment(step)
+    env.reset = lambda self: started.append(self) or ""
+    env.close = lambda self: closed.append(self in stepping)
+    differs = flags(0)
+    drawn = make(differs, f"episode.lockstep={lockstep}", "episode.max_concurrent=80", rate=0.1, env=env)[0]()
+    assert ids(drawn.to_train) == [i for i, flag in enumerate(differs) if flag][:8]
+    assert len(started) > 2 * len(drawn.groups)
+    assert closed == [False] * len(started) and not capsys.readouterr().err
+
+
+def test_a_broken_environment_is_not_tried_up_to_the_cap():
+    closed = []
+    env = environment(lambda *_: 1 / 0, closed)
+    with pytest.raises(RunError, match="16 of 16 episodes failed"):
+        make(flags(0), "episode.max_concurrent=16", "rl.max_draw_factor=40", env=env)[0]()
+    assert len(closed) < 100
+
+
+def test_a_run_logs_the_discarded_groups_rewards_and_warns_at_the_cap(tmp_path, capsys):
+    (tmp_path / "reward.py").write_text(
+        "def f(answer):\n    return [i % 2 if a[0] == 'a' else 10 for i, a in enumerate(answer)]"
+    )
+    settings = "train.steps=2 train.prompts_per_step=8 rl.dynamic_sampling=true rl.max_draw_factor=2"
+    words = [f"run.dir={tmp_path}/run", f"rewards={tmp_path}/reward.py:f", "run.logged_groups=16", *settings.split()]
+    assert cli.main(["train", *words]) == 0
+    assert "Dynamic sampling stopped at its cap of 16 tasks" in capsys.readouterr().err
+    samples = support.records(tmp_path / "run/samples.jsonl")
+    for line in support.records(tmp_path / "run/metrics.jsonl"):
+        rewards = [sample["reward"] for sample in samples if sample["step"] == line["step"]]
+        assert len(rewards) == 16 * 8 and 8 < line["groups/discarded"] == rewards.count(10) / 8 < 16
+        assert line["reward/mean"] == pytest.approx(sum(rewards) / len(rewards))
+        assert line["updated"] == 1 and line["samples/skipped"] == 0
+        assert line["sampler/iterations"] >= line["length/max"] and 0 < line["sampler/occupancy"] <= 1
