@@ -59,6 +59,9 @@ def exceeded_limits(config: Config, exempt: Collection[str] = ()) -> list[str]:
             _TOKENS_A_STEP,
         ),
     ]
+    if config.rl.dynamic_sampling:
+        most = config.most_draws * config.rl.num_generations
+        amounts.append(("rl.max_draw_factor x train.prompts_per_step x rl.num_generations", most, _EPISODES_A_STEP))
     for keyword, count in _item_counts(config.rollout.json_schema):
         amounts.append((f"{keyword} in rollout.json_schema", count, _SCHEMA_ITEMS))
     return [f"{what} is {amount:,}, above the limit of {limit:,}." for what, amount, limit in amounts if amount > limit]

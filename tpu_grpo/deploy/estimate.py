@@ -6,6 +6,8 @@ import math
 from tpu_grpo.config.schema import SAMPLER_COPY_LIMIT, Config
 from tpu_grpo.deploy.hardware import Slice
 from tpu_grpo.models.architecture import Architecture
+from tpu_grpo.rollout.shapes import Shapes
+from tpu_grpo.rollout.stream import Demand
 
 PHASES = ("sample", "update", "sync")
 """The parts of a step, each of which has its own peak of memory."""
@@ -105,13 +107,12 @@ def _kv_tokens(config: Config, shards: int) -> int:
     rollout, group = config.rollout, config.rl.num_generations
     if rollout.engine == "vllm":  # it queues what does not fit, so one whole sequence is enough to run
         return rollout.total_tokens
-    tasks = config.train.prompts_per_step
-    rows = min(rollout.max_concurrent, math.ceil(tasks / shards) * group)
-    prompts = math.ceil(rows / group) * rollout.max_prompt_tokens
-    if config.episode.played:  # after the first turn, each row's prompt is its own conversation
-        prompts = rows * rollout.total_tokens
-    replies = rows * rollout.max_completion_tokens
-    return prompts + replies * 3 // 2  # while the batch halves, the old cache and the new one are both alive
+    demand = Demand(config.most_draws, group, conversations=config.episode.played)
+    shapes = Shapes.of(demand, shards, rollout.max_concurrent, rollout.max_prompt_tokens, rollout.max_completion_tokens)
+    replies = shapes.rows * shapes.reply_tokens
+    if config.episode.lockstep or not config.episode.played:
+        replies += replies // 2  # while the batch halves, the old cache and the new one are both alive
+    return shapes.slots * shapes.prompt_tokens + replies
 
 
 def _layer_weights(a: Architecture) -> int:
