@@ -47,8 +47,8 @@ class Ours:
 
     def gradient(self) -> Any:
         updater = self.parts.updater
-        batch = updater.pack(self._groups, updater.advantages(self._groups))
-        return updater.gradient(batch, first=True)[0]
+        batch = updater.pack(self._groups, updater.advantages(self._groups), seed=(0,))
+        return updater.gradient(batch.minibatches[0], first=True)[0]
 
     def update(self, equal_groups: int = 0) -> None:
         """The first `equal_groups` groups get equal rewards, which lets the update skip them."""
@@ -58,7 +58,7 @@ class Ours:
         ]
         self.parts.cluster.release_rollout_for_training()
         updater, groups = self.parts.updater, groups + self._groups[equal_groups:]
-        assert updater.update(updater.pack(groups, updater.advantages(groups)))["updated"]
+        assert updater.update(updater.pack(groups, updater.advantages(groups), seed=(0,)))["updated"]
 
     def sync(self) -> None:
         self.parts.cluster.sync_weights()

@@ -70,8 +70,8 @@ def torch_logprobs(name, prompts, completions, temperature=1.0):
     return result
 
 
-def packed(updater, groups):
-    return updater.pack(groups, updater.advantages(groups))
+def packed(updater, groups, seed=(0,)):
+    return updater.pack(groups, updater.advantages(groups), seed)
 
 
 @contextlib.contextmanager

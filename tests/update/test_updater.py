@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import statistics
+from unittest import mock
 
 import chex
 import jax
@@ -22,13 +23,16 @@ from tpu_grpo.update.scoring import Scorer
 from tpu_grpo.update.updater import Updater
 
 TEMPERATURE, ROWS, EPISODES = 0.8, 32, 16
+SEED = (22,)
+ORDER = {2: [[1, 3], [0, 2]], 3: [[1, 3], [0], [2]], 4: [[1], [3], [0], [2]]}
+"""The groups of each mini-batch under that seed, by the number of mini-batches."""
 
 
 def update(updater, groups):
-    return updater.update(support.packed(updater, groups))
+    return updater.update(support.packed(updater, groups, SEED))
 
 
-def make(folder, rl, mesh=None, row_tokens=96, tx=None, remat=False):
+def make(folder, rl, mesh=None, row_tokens=96, tx=None, remat=False, minibatches=1):
     mesh = mesh or support.mesh()
     model, _ = load_model(folder, mesh=mesh, remat=remat)
     reference = nudge(nnx.clone(model), 1) if rl.kl_weight else None
@@ -40,6 +44,8 @@ def make(folder, rl, mesh=None, row_tokens=96, tx=None, remat=False):
         rl,
         row_tokens=row_tokens,
         max_completion_tokens=MAX_LENGTH,
+        minibatches=minibatches,
+        prompts_per_step=4,
     )
     return model, reference, updater
 
@@ -132,12 +138,13 @@ def test_packed_loss_and_gradient_equal_padded_ones(checkpoint, variant, setting
     for seed in range(5):
         groups = sampled_by(model, random_groups(seed), noise=0.1)
         arrays, batch = padded(groups), support.packed(updater, groups)
-        micro_batches.append(len(batch.rows))
-        assert rl.kl_weight or batch.metrics["samples/skipped"] >= 4
+        (minibatch,) = batch.minibatches
+        micro_batches.append(len(minibatch.rows))
+        assert rl.kl_weight or batch.counts["samples/skipped"] >= 4
         old, ref = (support.dense_logprobs(m, arrays[0], TEMPERATURE) for m in (model, reference or model))
         kept = np.array([not (rl.mask_truncated and e.truncated) for g in groups for e in g.episodes], np.float32)
         for first in (True, False):
-            gradient, metrics = updater.gradient(batch, first)
+            gradient, metrics = updater.gradient(minibatch, first)
             loss, expected = plain_update(model, rl, *arrays, old, ref, plain_advantages(groups, rl), kept)
             assert metrics["loss"] == pytest.approx(float(loss), abs=1e-5)
             chex.assert_trees_all_equal_shapes(gradient, nnx.as_pure(expected))
@@ -154,7 +161,7 @@ def on_one_device(checkpoint):
     rl = RL(loss="gspo", kl_weight=0.1, num_iterations=2)
     model, _, updater = make(checkpoint("qwen2"), rl, row_tokens=512, tx=optax.sgd(0.1))
     before, groups = vector(nnx.state(model)), sampled_by(model, random_groups(0))
-    assert len(support.packed(updater, groups).rows) == 1
+    assert len(support.packed(updater, groups).minibatches[0].rows) == 1
     return rl, groups, update(updater, groups), before - vector(nnx.state(model)), before
 
 
@@ -179,6 +186,10 @@ def moving(checkpoint):
 
 def changed(groups, change):
     return [dataclasses.replace(group, episodes=tuple(map(change, group.episodes))) for group in groups]
+
+
+def overflow(episode):
+    return dataclasses.replace(episode, reward=(episode.reward or 0) * 1e30)
 
 
 def truncate(episode):
@@ -208,8 +219,115 @@ def test_a_gap_stops_the_run_before_the_update(moving):
 def test_a_gradient_that_is_not_finite_is_never_applied(moving):
     model, updater = moving
     before = vector(updater.state)
-    overflow = lambda episode: dataclasses.replace(episode, reward=(episode.reward or 0) * 1e30)  # noqa: E731
     metrics = update(updater, changed(sampled_by(model, random_groups(1)), overflow))
     assert metrics["updated"] == 0
     assert not np.isfinite(metrics["grad_norm"])
     np.testing.assert_array_equal(vector(updater.state), before)
+
+
+def plain_steps(model, reference, rl, groups, parts, rate):
+    """Plain SGD on each part of the groups in turn, with the old logprobs frozen. Gives each loss and gradient norm."""
+    arrays, advantages = padded(groups), plain_advantages(groups, rl)
+    old, ref = (support.dense_logprobs(m, arrays[0], TEMPERATURE) for m in (model, reference or model))
+    steps = []
+    for part in parts * rl.num_iterations:
+        kept = np.array([i in part for i, group in enumerate(groups) for _ in group.episodes], np.float32)
+        loss, gradient = plain_update(model, rl, *arrays, old, ref, advantages, kept)
+        nnx.update(model, jax.tree.map(lambda x, g: x - rate * g, nnx.state(model, nnx.Param), gradient))
+        steps.append((float(loss), np.linalg.norm(vector(gradient))))
+    return np.array(steps)
+
+
+def assert_same_change(model, plain, before):
+    expected = vector(nnx.state(plain)) - before
+    assert np.linalg.norm(vector(nnx.state(model)) - before - expected) < 1e-3 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "minibatches", "parts"),
+    [
+        ({"loss": "grpo", "kl_weight": 0.3, "num_iterations": 2, "importance_cap": 1.1}, 3, ORDER[3]),
+        ({"loss": "dapo", "clip_high": 0.28}, 2, ORDER[2]),
+        ({"loss": "gspo", "clip_low": 0.03, "clip_high": 0.03, "importance_cap": None}, 2, ORDER[2]),
+        ({"loss": "cispo", "cispo_cap": 1.1, "num_iterations": 2}, 4, ORDER[4][1:]),  # group 1 teaches nothing
+    ],
+    ids=["grpo", "dapo", "gspo", "cispo"],
+)
+def test_minibatches_equal_padded_steps_with_frozen_old_logprobs(checkpoint, settings, minibatches, parts):
+    rl, rate = RL(max_logprob_gap=1, **settings), 0.01
+    model, reference, updater = make(checkpoint("qwen3"), rl, tx=optax.sgd(rate), minibatches=minibatches)
+    plain, _ = load_model(checkpoint("qwen3"), mesh=support.mesh())
+    before, groups = vector(nnx.state(model)), sampled_by(model, random_groups(0), noise=0.1)
+    steps = plain_steps(plain, reference, rl, groups, parts, rate)
+    applied = []
+    metrics = updater.update(support.packed(updater, groups, SEED), before_apply=lambda: applied.append(1))
+    assert_same_change(model, plain, before)
+    assert metrics["clip_fraction"] > 0.02, "the ratio should reach the clip"
+    assert [metrics["loss"], metrics["grad_norm"]] == pytest.approx(steps.mean(axis=0), rel=1e-3, abs=1e-5)
+    assert (len(applied), metrics["updated"]) == (len(steps), len(parts) / minibatches)
+
+
+@pytest.fixture(scope="module")
+def divided(checkpoint):
+    """An updater with a mini-batch for each group."""
+    rl = RL(num_iterations=2, advantage_scale="none", loss="dr_grpo")
+    model, _, updater = make(checkpoint("qwen3"), rl, tx=optax.sgd(0.05), minibatches=4)
+    return rl, model, updater
+
+
+def test_a_gap_in_the_last_minibatch_stops_the_step_before_any_update(divided):
+    _, model, updater = divided
+    groups, before = sampled_by(model, random_groups(0)), vector(updater.state)
+    (last,) = ORDER[4][-1]
+    groups[last] = sampled_by(model, random_groups(0), noise=0.05)[last]
+    with pytest.raises(RunError, match="disagree by"):
+        update(updater, groups)
+    np.testing.assert_array_equal(vector(updater.state), before)
+
+
+@pytest.mark.parametrize("spoilt", [3, 0], ids=["first", "second"])
+def test_a_minibatch_whose_gradient_is_not_finite_is_dropped_and_the_others_go_on(divided, spoilt):
+    rl, model, updater = divided
+    plain, before = nnx.clone(model), vector(nnx.state(model))
+    nnx.update(plain, jax.tree.map(jnp.copy, nnx.state(model)))
+    groups = sampled_by(model, random_groups(0))
+    plain_steps(plain, None, rl, groups, [part for part in ORDER[4][1:] if part != [spoilt]], 0.05)
+    (groups[spoilt],) = changed([groups[spoilt]], overflow)
+    metrics = update(updater, groups)
+    assert_same_change(model, plain, before)
+    assert metrics["updated"] == 2 / 4
+    assert not np.isfinite(metrics["grad_norm"])
+
+
+@pytest.mark.parametrize("flat", [[1], [1, 2], [0, 1, 2, 3]])
+def test_minibatches_compute_nothing_twice_and_nothing_in_vain(divided, monkeypatch, flat):
+    _, model, updater = divided
+    groups = sampled_by(model, random_groups(0))
+    for index in flat:
+        (groups[index],) = changed([groups[index]], lambda episode: dataclasses.replace(episode, reward=1.0))
+    learning = [group for index, group in enumerate(groups) if index not in flat]
+    programs = {name: mock.Mock(wraps=getattr(updater._programs, name)) for name in ("logprobs", "accumulate", "apply")}
+    for name, program in programs.items():
+        monkeypatch.setattr(updater._programs, name, program)
+    batch = support.packed(updater, groups)
+    sizes = [len(minibatch.rows) for minibatch in batch.minibatches]
+    metrics = updater.update(batch)
+    assert len(sizes) == max(len(learning), 1)
+    assert {name: program.call_count for name, program in programs.items()} == {
+        "logprobs": sum(sizes[1:]),
+        "accumulate": sum(sizes) * (2 if learning else 1),
+        "apply": 2 * len(learning),
+    }
+    computed = [episode for group in learning or groups[:1] for episode in group.episodes]
+    assert metrics["logprob_gap/tokens"] == sum(episode.num_sampled for episode in computed)
+    assert (metrics["samples/skipped"], metrics["tokens/computed"]) == (EPISODES - len(computed), 96 * sum(sizes))
+    assert metrics["updated"] == len(learning) / 4
+
+
+def test_at_a_learning_rate_of_0_the_token_means_do_not_depend_on_the_minibatches(checkpoint):
+    found = []
+    for minibatches in (1, 3):
+        model, _, updater = make(checkpoint("qwen3"), RL(kl_weight=0.1), tx=optax.sgd(0.0), minibatches=minibatches)
+        metrics = update(updater, sampled_by(model, random_groups(0), noise=0.001))
+        found.append({k: v for k, v in metrics.items() if k not in ("loss", "grad_norm", "tokens/computed")})
+    assert found[1] == pytest.approx(found[0], rel=1e-4, abs=1e-5)

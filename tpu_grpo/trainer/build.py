@@ -79,6 +79,8 @@ def build_parts(inputs: Inputs) -> Parts:
         config.rl,
         row_tokens=config.row_tokens(mesh.shape[sharding.FSDP]),
         max_completion_tokens=config.rollout.max_completion_tokens,
+        minibatches=config.train.minibatches,
+        prompts_per_step=config.train.prompts_per_step,
         grammar=inputs.grammar,
     )
     return Parts(collector(inputs, cluster.rollout), inputs.rewards, updater, cluster)

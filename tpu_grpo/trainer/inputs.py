@@ -59,7 +59,7 @@ def load_inputs(config: Config, run: RunFolder | None = None) -> Inputs:
     """
     if run is None and storage.is_local(storage.locate(config.run.dir)):
         run = RunFolder(config.run.dir, leader=False)
-    _warn_of_idle_settings(config.rl)
+    _warn_of_idle_settings(config.rl, config.train.minibatches)
     functions = [load_reward(item.function, item.weight, item.args, item.name) for item in config.rewards]
     rewards = RewardCaller(functions, config.run.reward_timeout)
     with _long_lived():
@@ -139,16 +139,16 @@ def _load_hook(data: Data) -> TaskHook | None:
     return TaskHook(function, data.task_hook_args)
 
 
-def _warn_of_idle_settings(rl: RL) -> None:
+def _warn_of_idle_settings(rl: RL, minibatches: int) -> None:
     """All of these act on the ratio of the new policy to the old one."""
     idle = [f"rl.{key}" for key in ("clip_low", "clip_high", "cispo_cap") if getattr(rl, key) != getattr(RL(), key)]
     same_as = {"cispo": "dapo", "gspo": "grpo"}.get(rl.loss)
     if same_as:
         idle.append(f"rl.loss={rl.loss} in place of {same_as}")
-    if idle and rl.num_iterations == 1:
+    if idle and rl.num_iterations == 1 and minibatches == 1:
         terminal.warn(
             f"With one update a batch the ratio is always 1, so the weights are the same with or without "
-            f"{' and '.join(idle)}. Set rl.num_iterations to 2 or more for that to matter."
+            f"{' and '.join(idle)}. Set train.minibatches or rl.num_iterations to 2 or more for that to matter."
         )
 
 

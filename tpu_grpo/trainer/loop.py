@@ -35,7 +35,7 @@ def run_steps(
         parts.cluster.release_rollout_for_training()
         with watch("update"):
             advantages = parts.updater.advantages(groups)
-            batch = parts.updater.pack(groups, advantages)
+            batch = parts.updater.pack(groups, advantages, seed)
             metrics = parts.updater.update(batch, before_apply=supervisor.commit_to_step)
         with supervisor.finishing(step):
             with watch("sync"):

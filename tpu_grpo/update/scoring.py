@@ -21,7 +21,7 @@ class Terms[A](NamedTuple):
 
     weight: Float[A, "rows tokens"]
     advantage: Float[A, "rows tokens"]
-    old_logp: Float[A, "rows tokens"]  # read only after a batch's first iteration
+    old_logp: Float[A, "rows tokens"]  # not read in a step's first pass
     ref_logp: Float[A, "rows tokens"] | None  # None without a reference
 
 
@@ -58,7 +58,7 @@ class Scorer:
     ) -> tuple[Params, dict[str, Array]]:
         """The gradient of the weighted loss, and each scored token's `logp`, `loss` and statistics.
 
-        On a batch's `first` iteration the old policy is this one, so it needs no pass of its own. Each chunk
+        In a step's `first` pass the old policy is this one, so it needs no pass of its own. Each chunk
         of logits is differentiated as soon as it is made: none is kept, and none is made twice.
         """
         (states, stored_head), pull_back = jax.vjp(lambda p: self._features(p | frozen, rows), trainable)

@@ -1,4 +1,4 @@
-"""One training step's update: advantages, weights, packing, the gap check, and the optimiser."""
+"""One training step's update: from its groups to mini-batches, their gradients, and the optimiser's steps."""
 
 import dataclasses
 import math
@@ -12,31 +12,18 @@ from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from tpu_grpo.config.schema import RL
-from tpu_grpo.errors import RunError
 from tpu_grpo.models import sharding
 from tpu_grpo.models.decoder import Params, flatten
 from tpu_grpo.records import Group, Trajectory
 from tpu_grpo.rollout.grammar import Grammar
 from tpu_grpo.update.advantages import group_advantages
+from tpu_grpo.update.gap import GAP_LIMITS, check_gap
 from tpu_grpo.update.losses import Objective
+from tpu_grpo.update.minibatches import Batch, MiniBatch, divide, joined_metrics
 from tpu_grpo.update.packing import Rows, pack, with_grammar
 from tpu_grpo.update.programs import Programs
 from tpu_grpo.update.scoring import Scorer, Terms
 from tpu_grpo.update.weights import episodes_to_compute, token_weights
-
-GAP_LIMITS = {"float32": 2e-3, "bfloat16": 0.08}
-"""Nats a token, on average. Rounding stays well below these; a wrong mask or RoPE base goes above."""
-
-
-@dataclasses.dataclass
-class Batch:
-    """A step's packed micro-batches."""
-
-    rows: list[Rows]  # on the host
-    episodes: list[tuple[Trajectory, ...]]  # those that were packed
-    terms: list[Terms]
-    learns: bool
-    metrics: dict[str, float]
 
 
 def objective_of(rl: RL) -> Objective:
@@ -57,9 +44,11 @@ class Updater:
         *,
         row_tokens: int,
         max_completion_tokens: int,
+        minibatches: int = 1,
+        prompts_per_step: int = 1,
         grammar: Grammar | None = None,
     ) -> None:
-        self._grammar = grammar
+        self._grammar, self._minibatches, self._prompts_per_step = grammar, minibatches, prompts_per_step
         self._model, self._optimizer, self._reference = model, optimizer, reference
         self._rl, self._row_tokens, self._max_completion_tokens = rl, row_tokens, max_completion_tokens
         self._mesh, self._share = scorer.decoder.mesh, scorer.shares_prefixes
@@ -89,84 +78,99 @@ class Updater:
         rewards = [episode.reward for group in groups for episode in group.episodes]
         return group_advantages(rewards, len(groups[0].episodes), self._rl.advantage_scale or default_scale)
 
-    def pack(self, groups: Sequence[Group], advantages: NDArray[np.float32]) -> Batch:
-        """The micro-batches of the episodes that can affect the gradient, with the loss's inputs for each token."""
+    def pack(self, groups: Sequence[Group], advantages: NDArray[np.float32], seed: Sequence[int]) -> Batch:
+        """Divides the groups into mini-batches by `seed`, and packs the episodes that can affect a gradient."""
         rl, size = self._rl, len(groups[0].episodes)
         episodes = [episode for group in groups for episode in group.episodes]
-        weights = token_weights(episodes, rl.loss, self._max_completion_tokens, rl.mask_truncated)
+        by_group = np.arange(len(episodes)).reshape(-1, size)
+        division = divide(len(groups), self._minibatches, self._prompts_per_step, seed)
+        parts = [by_group[indices].ravel() for indices in division]  # each mini-batch's episodes
+        weights = np.zeros(len(episodes))
+        for part in parts:
+            members = [episodes[i] for i in part]
+            weights[part] = token_weights(members, rl.loss, self._max_completion_tokens, rl.mask_truncated)
         needed = (weights > 0) & ((advantages != 0) | (rl.kl_weight > 0))
         chosen = episodes_to_compute(needed, np.array([episode.num_sampled > 0 for episode in episodes]), size)
-        trajectories = [episodes[i].trajectories for i in chosen]
-        packed = pack(trajectories, self._row_tokens, self._mesh.shape["fsdp"], share=self._share)
-
-        def spread(values: np.ndarray, rows: Rows) -> np.ndarray:
-            return np.where(rows.episode >= 0, values[chosen][rows.episode], 0).astype(np.float32)
-
-        terms = []
-        for rows in packed:
-            ref_logp = None
-            if self._reference is not None:
-                ref_logp = jax.device_get(self._programs.logprobs(self._reference, self._put(rows, trajectories)))
-            terms.append(Terms(spread(weights, rows), spread(advantages, rows), rows.sampler_logp, ref_logp))
-        metrics = {
+        minibatches = []
+        for part in parts:
+            kept = np.intersect1d(part, chosen)
+            if len(kept):
+                trajectories = [episodes[i].trajectories for i in kept]
+                minibatches.append(self._pack_minibatch(trajectories, weights[kept], advantages[kept]))
+        counts: dict[str, float] = {
             "samples/skipped": len(episodes) - len(chosen),
-            "tokens/computed": sum(rows.tokens.size for rows in packed),
+            "tokens/computed": sum(rows.tokens.size for minibatch in minibatches for rows in minibatch.rows),
         }
-        return Batch(packed, trajectories, terms, bool(needed.any()), dict(metrics))
+        return Batch(minibatches, len(parts) - len(minibatches), bool(needed.any()), counts)
 
     def update(self, batch: Batch, before_apply: Callable[[], None] = lambda: None) -> dict[str, float]:
-        """Takes `num_iterations` optimiser steps on the batch, and returns the step's metrics."""
-        iterations = []
+        """Takes an optimiser step on each mini-batch, `num_iterations` times over, and returns the step's metrics."""
+        # Only the first gradient is taken at the sampling weights, so the other mini-batches need a pass of their own.
+        for minibatch in batch.minibatches[1:]:
+            weights = flatten(self.state[0]) | self._frozen
+            minibatch.keep_old_logprobs(self._logprobs(weights, minibatch.rows, minibatch.episodes))
+        passes: list[list[dict[str, float]]] = [[] for _ in batch.minibatches]
         for iteration in range(self._rl.num_iterations if batch.learns else 1):
-            gradient, metrics = self.gradient(batch, first=iteration == 0)
-            metrics["grad_norm"] = norm = float(self._programs.norm(gradient))
-            # With nothing to learn from, even Adam's momentum must not move the weights.
-            metrics["updated"] = float(batch.learns and math.isfinite(norm))
-            iterations.append(metrics)
-            if not metrics["updated"]:
-                break
-            before_apply()
-            self.state = self._programs.apply(*self.state, gradient)
-            del gradient
+            for minibatch, history in zip(batch.minibatches, passes, strict=True):
+                if history and not history[-1]["updated"]:  # its gradient was not finite
+                    continue
+                first = iteration == 0 and minibatch is batch.minibatches[0]
+                gradient, metrics = self.gradient(minibatch, first)
+                if first:
+                    gap = check_gap(batch.minibatches, self._gap_limit)
+                metrics["grad_norm"] = norm = float(self._programs.norm(gradient))
+                # With nothing to learn from, even Adam's momentum must not move the weights.
+                metrics["updated"] = float(batch.learns and math.isfinite(norm))
+                history.append(metrics)
+                if metrics["updated"]:
+                    before_apply()
+                    self.state = self._programs.apply(*self.state, gradient)
+                del gradient  # or the devices would hold two
         jax.block_until_ready(self.state)
-        return batch.metrics | {key: float(np.mean([m[key] for m in iterations])) for key in iterations[0]}
+        return batch.counts | gap | joined_metrics(batch, passes)
 
-    def gradient(self, batch: Batch, first: bool) -> tuple[Any, dict[str, float]]:
-        """The step's gradient. The `first` pass also checks the gap, and records the old policy's logprobs."""
+    def gradient(self, minibatch: MiniBatch, first: bool) -> tuple[Any, dict[str, float]]:
+        """The mini-batch's gradient. A step's `first` pass is at the old policy, and records its logprobs."""
         params, total = self.state[0], self._programs.zeros()
         outputs: list[dict[str, Any]] = []
-        for rows, terms in zip(batch.rows, batch.terms, strict=True):
-            rows, terms = self._put(rows, batch.episodes), sharding.put_rows(terms, self._mesh)
+        for rows, terms in zip(minibatch.rows, minibatch.terms, strict=True):
+            rows, terms = self._put(rows, minibatch.episodes), sharding.put_rows(terms, self._mesh)
             total, output = self._programs.accumulate(total, params, self._frozen, rows, terms, np.bool_(first))
             # One micro-batch runs while the next is queued. A longer queue would delay a stop signal.
             jax.block_until_ready(outputs[-1:])
             outputs.append(output)
         outputs = jax.device_get(outputs)
-        live = np.stack([rows.episode >= 0 for rows in batch.rows])
-        values = {key: np.stack([output[key] for output in outputs])[live] for key in outputs[0]}
-        logp, loss = values.pop("logp"), values.pop("loss")
         if first:
-            batch.metrics |= self._check_gap(logp, np.stack([rows.sampler_logp for rows in batch.rows])[live])
-            batch.terms = [t._replace(old_logp=o["logp"]) for t, o in zip(batch.terms, outputs, strict=True)]
+            minibatch.keep_old_logprobs([output["logp"] for output in outputs])
+        values = {key: minibatch.scored([output[key] for output in outputs]) for key in outputs[0] if key != "logp"}
+        loss = values.pop("loss")
         return total, {"loss": float(loss.sum(dtype=np.float64))} | {k: float(v.mean()) for k, v in values.items()}
+
+    def _pack_minibatch(
+        self, episodes: list[tuple[Trajectory, ...]], weights: np.ndarray, advantages: np.ndarray
+    ) -> MiniBatch:
+        packed = pack(episodes, self._row_tokens, self._mesh.shape["fsdp"], share=self._share)
+
+        def spread(values: np.ndarray, rows: Rows) -> np.ndarray:
+            return np.where(rows.episode >= 0, values[rows.episode], 0).astype(np.float32)
+
+        terms = [Terms(spread(weights, rows), spread(advantages, rows), rows.sampler_logp, None) for rows in packed]
+        if self._reference is not None:
+            ref_logprobs = self._logprobs(self._reference, packed, episodes)
+            terms = [part._replace(ref_logp=logp) for part, logp in zip(terms, ref_logprobs, strict=True)]
+        return MiniBatch(packed, terms, episodes)
+
+    def _logprobs(
+        self, weights: Params, packed: Sequence[Rows], episodes: Sequence[Sequence[Trajectory]]
+    ) -> list[np.ndarray]:
+        outputs: list[jax.Array] = []
+        for rows in packed:
+            output = self._programs.logprobs(weights, self._put(rows, episodes))
+            jax.block_until_ready(outputs[-1:])  # a queue of one, as in `gradient`
+            outputs.append(output)
+        return jax.device_get(outputs)
 
     def _put(self, rows: Rows, episodes: Sequence[Sequence[Trajectory]]) -> Rows:
         if self._grammar:
             rows = with_grammar(rows, episodes, self._grammar)
         return sharding.put_rows(rows, self._mesh)
-
-    def _check_gap(self, logp: np.ndarray, sampler_logp: np.ndarray) -> dict[str, float]:
-        gap = np.abs(logp - sampler_logp)
-        if not gap.mean() <= self._gap_limit:
-            raise RunError(
-                f"The sampler and the trainer disagree by {gap.mean():.3g} nats a token on average (largest "
-                f"{gap.max():.3g}, over {gap.size} tokens); the limit is {self._gap_limit:g}. No update was "
-                "applied. Likely causes: the sampler has stale or unmapped weights; it uses another "
-                "temperature, top-k or top-p; the two read the model's config (RoPE, dtype) differently; or, "
-                "if the gap is nan, the weights have diverged. To accept the gap, raise rl.max_logprob_gap."
-            )
-        return {
-            "logprob_gap/mean": float(gap.mean()),
-            "logprob_gap/max": float(gap.max()),
-            "logprob_gap/tokens": gap.size,
-        }

@@ -1,4 +1,4 @@
-"""What each episode's tokens weigh in the loss, fixed over the whole step before anything is packed."""
+"""What each episode's tokens weigh in the loss, fixed over their whole mini-batch before anything is packed."""
 
 from collections.abc import Sequence
 
