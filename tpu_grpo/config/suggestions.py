@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 # As TRL, verl, Tunix and MaxText call them, and some short forms. A name that means something else is not listed:
-# TRL's per_device_train_batch_size counts completions, and a warmup_ratio is no number of steps.
+# TRL's per_device_train_batch_size counts completions, a warmup_ratio is no number of steps, and verl's
+# ppo_mini_batch_size is no number of mini-batches.
 _OTHER_NAMES = {
     "model.name": "model_name_or_path model_path model_id tokenizer_path",
     "model.dtype": "torch_dtype bf16 rollout_dtype",
@@ -45,6 +46,8 @@ _OTHER_NAMES = {
     "rl.loss": "loss_type loss_algo loss_mode loss_agg_mode importance_sampling_level",
     "rl.num_generations": "rollout_n rl_n group_size",
     "rl.num_iterations": "ppo_epochs",
+    "rl.dynamic_sampling": "filter_groups_enable",
+    "rl.max_draw_factor": "max_num_gen_batches",
     "rl.advantage_scale": "scale_rewards norm_adv_by_std_in_grpo",
     "rl.clip_low": "epsilon epsilon_low grpo_epsilon clip_ratio clip_ratio_low",
     "rl.clip_high": "epsilon_high clip_ratio_high",
@@ -53,6 +56,7 @@ _OTHER_NAMES = {
     "rl.mask_truncated": "mask_truncated_completions",
     "train.steps": "max_steps num_steps total_training_steps num_batches",
     "train.prompts_per_step": "batch_size train_batch_size",
+    "train.minibatches": "steps_per_generation num_mini_batches num_minibatches",
     "train.learning_rate": "lr",
     "train.warmup_steps": "warmup lr_warmup_steps",
     "train.weight_decay": "adam_weight_decay",
