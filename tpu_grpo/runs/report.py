@@ -68,6 +68,9 @@ def _charts(metrics: list[dict[str, Any]], evaluations: list[Evaluation]) -> lis
         charts.chart(
             "Wasted samples, as a share", series(equal="groups/equal_fraction", truncated="samples/truncated_fraction")
         ),
+        charts.chart("Groups discarded by dynamic sampling", series(discarded="groups/discarded")),
+        charts.chart("Decode passes of the sampler", series(passes="sampler/iterations")),
+        charts.chart("Sampler occupancy, as a share of rows", series(live="sampler/occupancy")),
         charts.chart("Gradient norm", series(norm="grad_norm")),
         # The first step's compilation would flatten the rest.
         charts.chart("Time by phase, in seconds", {phase: pairs[1:] or pairs for phase, pairs in times.items()}),
