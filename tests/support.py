@@ -134,9 +134,9 @@ def steps_logged(folder):
     return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
-def untimed_metrics(folder):
-    lines = records(folder / "metrics.jsonl")
-    return [{k: v for k, v in line.items() if not k.startswith("time/") and k != "tokens/per_second"} for line in lines]
+def untimed_metrics(folder, *also_timed):
+    timed = ("time/", "tokens/per_second", *also_timed)
+    return [{k: v for k, v in line.items() if not k.startswith(timed)} for line in records(folder / "metrics.jsonl")]
 
 
 def saved_arrays(folder, step):

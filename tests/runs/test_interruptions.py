@@ -19,8 +19,8 @@ def settings(folder, config="quickstart", *more):
     return ["train", config, f"run.dir={folder}", *common.split(), "run.tensorboard=false", *more]
 
 
-def assert_identical(folder, reference):
-    assert support.untimed_metrics(folder) == support.untimed_metrics(reference)
+def assert_identical(folder, reference, timed=()):
+    assert support.untimed_metrics(folder, *timed) == support.untimed_metrics(reference, *timed)
     for name in ("samples.jsonl", "eval.jsonl"):
         assert (folder / name).read_text() == (reference / name).read_text()
     np.testing.assert_equal(support.saved_arrays(folder, STEPS), support.saved_arrays(reference, STEPS))
@@ -30,15 +30,8 @@ def saving(folder, after):
     return support.steps_logged(folder) > after and any(folder.glob("checkpoints/*tmp*"))
 
 
-@pytest.mark.parametrize(
-    "run",
-    [
-        pytest.param(["quickstart"], marks=pytest.mark.slow),
-        pytest.param(["self-verification", "rl.num_iterations=2", "rl.kl_weight=0.01"], marks=pytest.mark.full),
-    ],
-    ids=lambda run: run[0],
-)
-def test_a_run_that_is_killed_several_times_ends_bit_identical(tmp_path, run):
+def killed_several_times(tmp_path, *run):
+    """The folders of a run that was killed three times, and of the same run left alone."""
     whole, folder = tmp_path / "whole", tmp_path / "killed"
     support.run(*settings(whole, *run))
     moments = [
@@ -51,8 +44,55 @@ def test_a_run_that_is_killed_several_times_ends_bit_identical(tmp_path, run):
             support.wait_for(moment, process)
         assert not (folder / "checkpoints" / str(STEPS)).exists()
     assert "Resuming after step" in support.run(*settings(folder, *run)).stdout
+    return folder, whole
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        pytest.param(["quickstart"], marks=pytest.mark.slow),
+        pytest.param(["self-verification", "rl.num_iterations=2", "rl.kl_weight=0.01"], marks=pytest.mark.full),
+    ],
+    ids=lambda run: run[0],
+)
+def test_a_run_that_is_killed_several_times_ends_bit_identical(tmp_path, run):
+    folder, whole = killed_several_times(tmp_path, *run)
     assert_identical(folder, whole)
     assert any("verification/reward" in line for line in support.untimed_metrics(folder)[20:]) == (len(run) > 1)
+
+
+@pytest.mark.full
+def test_so_does_one_with_minibatches_and_dynamic_sampling(tmp_path):
+    (tmp_path / "reward.py").write_text("def f(completions):\n    return [text[:1] == 'a' for text in completions]")
+    run = f"rewards={tmp_path}/reward.py:f train.minibatches=2 rl.dynamic_sampling=true train.learning_rate=1e-4"
+    run += " rollout.max_completion_tokens=32 rollout.max_concurrent=32"  # rows are refilled, and the batch halves
+    folder, whole = killed_several_times(tmp_path, "quickstart", *run.split())
+    assert_identical(folder, whole)
+    assert len({line["groups/discarded"] for line in support.untimed_metrics(folder)[16:]}) > 3
+
+
+JITTERY = """
+import random, time
+class Env:
+    def __init__(self, task):
+        self.turns = 0
+    def reset(self):
+        return ""
+    def step(self, action):
+        time.sleep(random.SystemRandom().random() / 50)
+        self.turns += 1
+        return "2=", action[:1] == "a", self.turns == 3, {}
+"""
+
+
+@pytest.mark.full
+def test_so_does_one_whose_episodes_are_out_of_lockstep_and_take_a_random_time(tmp_path):
+    (tmp_path / "env.py").write_text(JITTERY)
+    run = f"episode.environment={tmp_path}/env.py:Env episode.max_concurrent=24 rollout.max_concurrent=13"
+    run += " train.minibatches=2 rl.dynamic_sampling=true train.learning_rate=1e-4"
+    folder, whole = killed_several_times(tmp_path, "multi-turn", *run.split())
+    assert_identical(folder, whole, timed=["sampler/"])
+    assert support.untimed_metrics(folder) != support.untimed_metrics(whole), "the clock did change the batches"
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import os
 def f(completions):
     with open(f"{os.path.dirname(__file__)}/scored-{os.environ.get('JAX_PROCESS_ID', 'alone')}", "a") as file:
         file.write(f"{len(completions)} ")
-    return [text.count("a") for text in completions]
+    return [text.count("b") for text in completions]
 """
 
 
@@ -38,16 +38,15 @@ def finish(hosts, status=0):
     assert [host.wait(600) for host in hosts] == [status] * 2, "\n".join(host.output()[-3000:] for host in hosts)
 
 
-@pytest.mark.full
-def test_two_processes_match_one_and_resume_after_one_is_killed(tmp_path):
+def assert_two_processes_match_one_and_resume(tmp_path, *more):
     (tmp_path / "reward.py").write_text(REWARD)
     alone, shared = tmp_path / "alone", tmp_path / "shared"
-    support.run(*settings(alone), devices=8)
-    with two_hosts(*settings(shared)) as (first, second):
+    support.run(*settings(alone, *more), devices=8)
+    with two_hosts(*settings(shared, *more)) as (first, second):
         support.wait_for((shared / "checkpoints/2").exists, first)
         second.kill()
         assert first.wait(600) not in (0, 2)
-    with two_hosts(*settings(shared)) as hosts:
+    with two_hosts(*settings(shared, *more)) as hosts:
         finish(hosts)
         assert "Resuming after step" in hosts[0].output()
         assert "step 7/7" in hosts[0].output()
@@ -58,11 +57,24 @@ def test_two_processes_match_one_and_resume_after_one_is_killed(tmp_path):
     weights = support.saved_arrays(shared, 7)
     for key, expected in support.saved_arrays(alone, 7).items():
         np.testing.assert_allclose(weights[key], expected, atol=1e-4, err_msg=key)
+
+
+@pytest.mark.full
+def test_two_processes_match_one_and_resume_after_one_is_killed(tmp_path):
+    assert_two_processes_match_one_and_resume(tmp_path)
     assert {path.name: set(path.read_text().split()) for path in tmp_path.glob("scored-*")} == {
         "scored-alone": {"32"},
         "scored-0": {"16"},
         "scored-1": {"16"},
     }
+
+
+@pytest.mark.full
+def test_so_do_they_with_minibatches_and_dynamic_sampling(tmp_path):
+    more = "train.minibatches=2 rl.dynamic_sampling=true rl.num_generations=3 rollout.max_concurrent=3"
+    assert_two_processes_match_one_and_resume(tmp_path, *more.split())
+    assert sum(line["groups/discarded"] for line in support.untimed_metrics(tmp_path / "shared")) > 7
+    assert (tmp_path / "scored-0").exists() and (tmp_path / "scored-1").exists()
 
 
 @pytest.mark.slow

@@ -307,9 +307,10 @@ class Config(Section):
         return self
 
     def row_tokens(self, shards: int) -> int:
-        """The configured size, or else 2,048: more if one episode needs it, less if the whole step does not."""
+        """The configured size, or else 2,048: more if one episode needs it, less if a whole mini-batch does not."""
         group = self.rollout.max_prompt_tokens + self.rl.num_generations * self.rollout.max_completion_tokens
-        size = max(self.rollout.total_tokens, min(ROW_TOKENS, self.train.prompts_per_step * group / shards))
+        groups = math.ceil(self.train.prompts_per_step / self.train.minibatches)
+        size = max(self.rollout.total_tokens, min(ROW_TOKENS, groups * group / shards))
         return self.train.row_tokens or math.ceil(size / ROW_MULTIPLE) * ROW_MULTIPLE
 
     @property
