@@ -76,7 +76,7 @@ def test_the_toy_learns_as_much_an_optimiser_step_with_4_minibatches_as_with_1(t
         folder = tmp_path / f"{minibatches}-{seed}"
         settings = (
             f"run.dir={folder} run.seed={seed} train.minibatches={minibatches} train.steps={160 // minibatches} "
-            f"train.prompts_per_step={8 * minibatches} train.row_tokens=640"
+            f"train.prompts_per_step={8 * minibatches}"
         )
         support.run("train", *settings.split(), XLA_FLAGS="")
         return np.mean([line["reward/mean"] for line in support.records(folder / "metrics.jsonl")])
