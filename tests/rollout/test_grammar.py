@@ -20,6 +20,7 @@ from tpu_grpo.models.decoder import Decoder, flatten
 from tpu_grpo.records import Episode, Group, Task, Trajectory
 from tpu_grpo.rollout.grammar import Grammar
 from tpu_grpo.rollout.requests import Request, Sampling
+from tpu_grpo.rollout.stream import Demand
 from tpu_grpo.update.scoring import Scorer
 from tpu_grpo.update.updater import Updater
 
@@ -78,7 +79,7 @@ def test_the_jax_sampler_renormalises_over_the_allowed_tokens(loaded):
 
 @pytest.mark.full
 @pytest.mark.parametrize("shards", [1, 2])
-def test_vllm_gives_each_request_its_own_mask_across_ids_9_to_10_and_99_to_100(checkpoint, shards):
+def test_vllm_gives_each_request_its_own_mask_with_refill_and_across_ids_9_to_10_and_99_to_100(checkpoint, shards):
     from tpu_grpo import MaskedVllmRollout
 
     model, tokenizer = load_model(checkpoint("qwen3-wide"))
@@ -93,8 +94,16 @@ def test_vllm_gives_each_request_its_own_mask_across_ids_9_to_10_and_99_to_100(c
         rollout_vllm_max_num_batched_tokens=16,
     )
     with contextlib.closing(MaskedVllmRollout(model, tokenizer, 32, support.mesh(shards), config)) as rollout:
-        requests = mixed_requests(112)
-        check_samples(model, requests, rollout.sample(requests, Sampling(0.7)), 0.7)
+        requests, samples = mixed_requests(112), {}
+        with rollout.stream(Sampling(0.7), Demand.of(requests)) as stream:
+            stream.add(dict(enumerate(requests[:100])))
+            for number in range(100, 112):
+                samples |= stream.advance()
+                stream.add({number: requests[number]})
+            stream.cancel([min(stream.pending)])
+            samples |= stream.drain()
+        assert len(samples) == 111
+        check_samples(model, [requests[number] for number in samples], samples.values(), 0.7)
 
 
 def test_a_json_schema(loaded):

@@ -126,20 +126,20 @@ def test_ours_answers_them_in_any_micro_batches_without_a_retrace(cluster, wide)
 
 
 def test_a_group_shares_its_prefix_until_a_sync(cluster, monkeypatch):
-    llm, cached = cluster.rollout._sampler.llm, []
-    generate = llm.generate
+    engine, cached = cluster.rollout._sampler.llm.llm_engine, []
+    step = engine.step
 
-    def spy(*args, **kwargs):
-        outputs = generate(*args, **kwargs)
-        cached.append([output.num_cached_tokens for output in outputs])
+    def spy():
+        outputs = step()
+        cached.extend(output.num_cached_tokens for output in outputs)
         return outputs
 
-    monkeypatch.setattr(llm, "generate", spy)
+    monkeypatch.setattr(engine, "step", spy)
     for _ in range(2):
         cluster.rollout.sample([Request([5] * 200, 2)] * 4, Sampling())
         cluster.sync_weights()
-    assert len(cached) == 2
-    for first, *others in cached:
+    assert len(cached) == 8
+    for first, *others in (sorted(cached[:4]), sorted(cached[4:])):
         assert first == 0
         assert min(others) >= 128
 
@@ -147,8 +147,8 @@ def test_a_group_shares_its_prefix_until_a_sync(cluster, monkeypatch):
 def test_generate_refuses_missing_logprobs(cluster, wide, monkeypatch):
     parameters = cluster.rollout._parameters
 
-    def without_logprobs(*args):
-        result = parameters(*args)
+    def without_logprobs(request, sampling):
+        result = parameters(request, sampling)
         result.logprobs, result.max_tokens = None, 3
         return result
 
@@ -158,17 +158,19 @@ def test_generate_refuses_missing_logprobs(cluster, wide, monkeypatch):
 
 
 def test_an_error_finish_is_raised(cluster, wide, monkeypatch):
-    llm = cluster.rollout._sampler.llm
-    generate = llm.generate
+    engine = cluster.rollout._sampler.llm.llm_engine
+    step = engine.step
 
-    def failing(*args, **kwargs):
-        outputs = generate(*args, **kwargs)
-        outputs[1].outputs[0].finish_reason = "error"
+    def failing():
+        outputs = step()
+        for output in outputs:
+            if output.prompt_token_ids == [6]:
+                output.outputs[0].finish_reason = "error"
         return outputs
 
-    monkeypatch.setattr(llm, "generate", failing)
+    monkeypatch.setattr(engine, "step", failing)
     with pytest.raises(RunError, match="request 1 with finish_reason='error'"):
-        cluster.rollout.sample([Request([5], 2)] * 2, Sampling())
+        cluster.rollout.sample([Request([5], 2), Request([6], 2)], Sampling())
 
 
 def test_a_missing_or_misshapen_tensor_is_named_and_harms_nothing(cluster, wide):
@@ -234,6 +236,5 @@ def test_the_private_names_that_we_use_or_patch(cluster):
     from tunix.generate.vllm_sampler import VllmSampler
 
     assert isinstance(cluster.rollout._sampler, VllmSampler)
-    assert "return_logprobs" in inspect.signature(VllmSampler._generate_server_mode).parameters
     assert "ragged_paged_attention_hd64" in inspect.getsource(attention_interface)
     assert all(f"{name}(" in inspect.getsource(tpu_runner) for name in ("make_optimized_mesh", "device_array"))

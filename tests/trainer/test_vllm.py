@@ -80,6 +80,21 @@ def test_eight_devices_which_the_trainer_simulates_by_itself(tmp_path, checkpoin
         assert line["logprob_gap/max"] < 1e-3
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("setting", "fused"),
+    [("rollout.max_concurrent=512", True), ("rollout.fused_decode=false", False), ("rollout.regex=a", False)],
+)
+def test_the_fused_loop_is_on_unless_there_is_a_grammar_and_never_with_async_scheduling(setting, fused):
+    config = load_config(
+        None, ["rollout.engine=vllm", "rollout.max_prompt_tokens=8", "rollout.max_completion_tokens=8", setting]
+    )
+    _, settings = rollout_engine(config, load_inputs(config).architecture, support.mesh())
+    assert (settings.rollout_vllm_additional_config or {}).get("enable_continue_decode", False) == fused
+    assert settings.rollout_vllm_async_scheduling is False
+    assert settings.rollout_vllm_max_num_batched_tokens > settings.rollout_vllm_max_num_seqs
+
+
 def python(code, **environment):
     return subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, env=support.environment() | environment

@@ -44,14 +44,14 @@ def _patch() -> None:
     from tpu_inference.kernels.ragged_paged_attention.v3 import kernel, kernel_hd64
     from tpu_inference.layers.common import attention_interface
     from tpu_inference.models.common import model_loader
-    from tpu_inference.runner import tpu_runner
+    from tpu_inference.runner import decode_loop, tpu_runner
     from tpu_inference.worker import tpu_worker
 
     # A CPU device reports no memory.
     utils.hbm_usage_bytes = lambda devices: [(0, _MAX_POOL_BYTES) for _ in devices]
     tpu_worker.TPUWorker.determine_available_memory = _pool_bytes
     # XLA:CPU rejects the xla_tpu_* options.
-    model_loader.get_step_fn_compiler_options = dict
+    model_loader.get_step_fn_compiler_options = decode_loop.get_step_fn_compiler_options = dict
     # Pallas kernels need a TPU.
     attention_interface.ragged_paged_attention = _paged_attention(kernel.merge_kv, interleaved=True)
     attention_interface.ragged_paged_attention_hd64 = _paged_attention(kernel_hd64.merge_kv, interleaved=False)

@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Sequence
+import functools
+import os
 from typing import Any
 
 import jax
@@ -20,17 +21,19 @@ from tpu_grpo.models.architecture import as_list
 from tpu_grpo.models.decoder import flatten
 from tpu_grpo.models.loading import architecture_of
 from tpu_grpo.models.maxtext import HEAD as MAXTEXT_HEAD
-from tpu_grpo.rollout import vllm_cpu, vllm_install
+from tpu_grpo.rollout import vllm_cpu, vllm_fused, vllm_install
 from tpu_grpo.rollout.contract import MaskedRollout
-from tpu_grpo.rollout.padding import pad_logprobs
-from tpu_grpo.rollout.requests import Request, Sample, Sampling, check_requests
+from tpu_grpo.rollout.requests import Request, Sampling
+from tpu_grpo.rollout.stream import Demand, Stream
+from tpu_grpo.rollout.vllm_drivers import Driver, ServerDriver, SteppingDriver
 from tpu_grpo.rollout.vllm_grammar import RunnerGrammars
+from tpu_grpo.rollout.vllm_stream import PassCounter, VllmStream
 from tpu_grpo.rollout.weight_sync import WeightMap
 
 vllm_install.prepare()  # importing vLLM queries a cloud metadata server unless this comes first
 
 from tunix.rl.rollout.vllm_rollout import VllmRollout  # noqa: E402
-from vllm import SamplingParams  # noqa: E402
+from vllm.sampling_params import RequestOutputKind, SamplingParams  # noqa: E402
 
 _HARMLESS_SAMPLING_KWARGS = {
     "stop",
@@ -61,10 +64,21 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
         needed = max(config.kv_cache_size, config.max_prompt_length + config.max_tokens_to_generate)
         context = getattr(cache_config_or_size, "cache_size", cache_config_or_size) or needed
         vllm_cpu.patch_if_on_cpu()
-        self._start_engine(model, tokenizer, context, mesh, config)
+        # Under async scheduling, data-parallel vLLM would hold a lone request for up to 30 s, to batch it with others.
+        os.environ.setdefault("DP_SCHED_BATCH_PREFILL", "0")
+        with vllm_fused.whole_calls():
+            self._start_engine(model, tokenizer, context, mesh, config)
 
-        self._model_config = engine = self._sampler.model_runner.model_config
+        runner, llm = self._sampler.model_runner, self._sampler.llm
         self._stop_strings = config.rollout_vllm_sampling_kwargs.get("stop") or []
+        try:
+            vllm_fused.check(runner, self._stop_strings)
+        except InputError:
+            self.close()
+            raise
+        self._driver: Driver = ServerDriver(self._sampler._driver) if llm is None else SteppingDriver(llm.llm_engine)
+        self._counter = PassCounter(self._driver.engine, runner)
+        engine = runner.model_config
         self._released = False
         self._grammars: RunnerGrammars | None = None
         stop_ids = [
@@ -78,32 +92,20 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
         self.update_params(nnx.state(model, nnx.Param))
         self.policy_version = 0
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
-        """One sample for each request, in order. vLLM batches them itself, and takes no request's seed."""
-        check_requests(requests, self._model_config.max_model_len)
-        if self._released:
-            raise RunError("vLLM gave up its weights for training. Sync the weights before sampling again.")
-        self.restore_after_training()
-        prompts = [{"prompt_token_ids": list(map(int, request.prompt))} for request in requests]
-        parameters = [self._parameters(request, sampling) for request in requests]
-        if self._sampler.llm is not None:
-            outputs = self._sampler.llm.generate(prompts, parameters, use_tqdm=False)
-        else:
-            outputs = self._sampler._generate_server_mode(prompts, parameters, return_logprobs=False)
-        return [self._read(i, output.outputs[0]) for i, output in enumerate(outputs)]
-
     def update_params(self, params: Any, filter_types: tuple[Any, ...] | None = None) -> None:
-        """Checks every tensor, then gives the engine copies and clears its prefix cache."""
+        """Clears the engine's prefix cache, checks every tensor, and then gives the engine copies."""
         # On CPU Tunix's cluster forbids the transfers that moving arrays between meshes needs.
-        with jax.transfer_guard("allow"):
+        with self._syncing(), jax.transfer_guard("allow"):
+            self._driver.clear_prefix_cache()
             super(MaskedRollout, self).update_params(
                 self._weight_map.copies(flatten(params), self._lora_scale), filter_types
             )
-        self._released = False
-        self._synced()
+            self._released = False
 
     def release_for_training(self, free_weights: bool = True, src_state: Any = None) -> None:
         """Frees vLLM's memory for the update. If its weights go too, `sample` refuses until the next sync."""
+        self._refuse_while_sampling()
+        self._driver.clear_prefix_cache()
         VllmRollout.release_for_training(self, free_weights, src_state)
         if free_weights and self._sampler.config.delete_dst_buffers:
             self._released = True
@@ -117,6 +119,13 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
     def _start_engine(self, model: Any, tokenizer: Any, context: int, mesh: Mesh | None, config: RolloutConfig) -> None:
         # Tunix loads the given model's arrays unchecked. It gets none, and our checked sync then loads them.
         VllmRollout.__init__(self, nnx.Dict(), tokenizer, context, mesh, config)
+
+    def _new_stream(self, sampling: Sampling, demand: Demand) -> Stream:
+        if self._released:
+            raise RunError("vLLM gave up its weights for training. Sync the weights before sampling again.")
+        self.restore_after_training()
+        parameters = functools.partial(self._parameters, sampling=sampling)
+        return VllmStream(self._driver, self._counter, parameters, self._stop_ids)
 
     def _parameters(self, request: Request, sampling: Sampling) -> SamplingParams:
         """All explicit: vLLM would fill the rest from generation_config.json. It raises on a request's seed."""
@@ -141,20 +150,9 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
             stop=self._stop_strings,
             detokenize=bool(self._stop_strings),
             logprobs=1,
+            output_kind=RequestOutputKind.FINAL_ONLY,
             extra_args=extra_args,
         )
-
-    def _read(self, index: int, output: Any) -> Sample:
-        if output.finish_reason not in ("stop", "length"):
-            raise RunError(f"vLLM ended request {index} with finish_reason={output.finish_reason!r}.")
-        tokens = np.array(output.token_ids, np.int32)
-        found = zip(output.token_ids, output.logprobs or (), strict=False)
-        values = [getattr((entry or {}).get(token), "logprob", None) for token, entry in found]
-        try:
-            (logprobs,) = pad_logprobs([values], np.ones((1, len(tokens))))
-        except ValueError as error:
-            raise ValueError(f"vLLM's logprobs for request {index} are missing or not finite.") from error
-        return Sample(tokens, logprobs, output.finish_reason, has_stop_token=tokens[-1] in self._stop_ids)
 
 
 def _exact_config(config: RolloutConfig, model: Any) -> RolloutConfig:

@@ -146,8 +146,12 @@ def rollout_engine(config: Config, architecture: Architecture, mesh: Mesh) -> tu
         if config.episode.played:  # every round pays for all its rows
             rows = min(rows, math.ceil(config.train.prompts_per_step / dp) * config.rl.num_generations)
         return functools.partial(JaxRollout, max_concurrent=rows, _steady=config.episode.played), settings
+    from tpu_grpo.rollout import vllm_fused
     from tpu_grpo.rollout.vllm_rollout import MaskedVllmRollout
 
+    fused = rollout.fused_decode and not rollout.constrained  # a grammar's mask comes from the host, between tokens
+    # Beyond a token for each row, the fused loop needs room for a part of a prompt. See vllm_fused.check.
+    step_tokens = max(2 * rollout.max_concurrent, min(_PREFILL_TOKENS, rollout.total_tokens))
     return MaskedVllmRollout, dataclasses.replace(
         settings,
         data_parallel_size=dp,
@@ -155,7 +159,9 @@ def rollout_engine(config: Config, architecture: Architecture, mesh: Mesh) -> tu
         rollout_vllm_model_version=str(model_folder(config.model.name, weights=False)),
         rollout_vllm_hbm_utilization=rollout.hbm_fraction,
         rollout_vllm_max_num_seqs=rollout.max_concurrent,
-        rollout_vllm_max_num_batched_tokens=max(rollout.max_concurrent, min(_PREFILL_TOKENS, rollout.total_tokens)),
+        rollout_vllm_max_num_batched_tokens=step_tokens,
+        rollout_vllm_async_scheduling=False,
+        rollout_vllm_additional_config=dict(vllm_fused.ADDITIONAL_CONFIG) if fused else None,
     )
 
 
