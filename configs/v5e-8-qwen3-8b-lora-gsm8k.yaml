@@ -17,15 +17,19 @@ rewards:
 rollout:
   engine: vllm
   tp: 4
+  max_concurrent: 512  # on each of 2 replicas, so a step's 1,024 samples all have a row
   max_prompt_tokens: 256
   max_completion_tokens: 768
 rl:
   kl_weight: 0.001
 train:
-  steps: 500
-  prompts_per_step: 32
+  steps: 125
+  prompts_per_step: 128
+  minibatches: 4  # 500 optimiser steps of 32 groups
   learning_rate: 1.0e-5
   warmup_steps: 10
 eval:
   holdout: 256
-  every: 100
+  every: 25
+run:
+  checkpoint_every: 10

@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: quickstart-21663ce5
+  name: quickstart-8f486aac
   labels:
     app.kubernetes.io/name: tpu-grpo
 immutable: true
@@ -44,6 +44,7 @@ data:
       chips: null
       tp: null
       hbm_fraction: 0.8
+      fused_decode: true
       regex: null
       json_schema: null
     episode:
@@ -55,6 +56,7 @@ data:
       command: null
       max_turn_tokens: null
       max_concurrent: 256
+      lockstep: false
       timeout: 300.0
       max_failed_fraction: 0.25
       health_check: null
@@ -62,6 +64,8 @@ data:
       loss: dapo
       num_generations: 8
       num_iterations: 1
+      dynamic_sampling: false
+      max_draw_factor: 8
       advantage_scale: null
       clip_low: 0.2
       clip_high: 0.2
@@ -73,6 +77,7 @@ data:
     train:
       steps: 300
       prompts_per_step: 8
+      minibatches: 1
       learning_rate: 0.002
       warmup_steps: 10
       weight_decay: 0.0
@@ -150,7 +155,7 @@ data:
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: quickstart-21663ce5
+  name: quickstart-8f486aac
   labels:
     app.kubernetes.io/name: tpu-grpo
 spec:
@@ -222,7 +227,7 @@ spec:
           claimName: runs
       - name: files
         configMap:
-          name: quickstart-21663ce5
+          name: quickstart-8f486aac
           items:
           - key: config.yaml
             path: config.yaml

@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: gsm8k-1d6a3f03
+  name: gsm8k-82fdc664
   labels:
     app.kubernetes.io/name: tpu-grpo
 immutable: true
@@ -41,10 +41,11 @@ data:
       temperature: 1.0
       max_prompt_tokens: 256
       max_completion_tokens: 768
-      max_concurrent: 64
+      max_concurrent: 512
       chips: null
-      tp: 2
+      tp: 4
       hbm_fraction: 0.8
+      fused_decode: true
       regex: null
       json_schema: null
     episode:
@@ -56,6 +57,7 @@ data:
       command: null
       max_turn_tokens: null
       max_concurrent: 256
+      lockstep: false
       timeout: 300.0
       max_failed_fraction: 0.25
       health_check: null
@@ -63,6 +65,8 @@ data:
       loss: dapo
       num_generations: 8
       num_iterations: 1
+      dynamic_sampling: false
+      max_draw_factor: 8
       advantage_scale: null
       clip_low: 0.2
       clip_high: 0.2
@@ -72,8 +76,9 @@ data:
       mask_truncated: false
       max_logprob_gap: null
     train:
-      steps: 500
-      prompts_per_step: 32
+      steps: 125
+      prompts_per_step: 128
+      minibatches: 4
       learning_rate: 1.0e-06
       warmup_steps: 10
       weight_decay: 0.0
@@ -85,7 +90,7 @@ data:
       subset: null
       holdout: 256
       max_tasks: null
-      every: 100
+      every: 25
       samples: 4
       temperature: null
       top_k: null
@@ -94,7 +99,7 @@ data:
     run:
       dir: gs://BUCKET/runs/gsm8k
       seed: 0
-      checkpoint_every: 50
+      checkpoint_every: 10
       keep_checkpoints: 2
       reward_timeout: 300.0
       logged_groups: 2
@@ -104,7 +109,7 @@ data:
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:
-  name: gsm8k-1d6a3f03
+  name: gsm8k-82fdc664
   labels:
     app.kubernetes.io/name: tpu-grpo
     kueue.x-k8s.io/queue-name: tpu
@@ -172,7 +177,7 @@ spec:
               - name: VLLM_XLA_CACHE_PATH
                 value: gs://BUCKET/runs/compile-cache
               - name: JAX_COORDINATOR_ADDRESS
-                value: gsm8k-1d6a3f03-train-0-0.gsm8k-1d6a3f03:8476
+                value: gsm8k-82fdc664-train-0-0.gsm8k-82fdc664:8476
               - name: JAX_NUM_PROCESSES
                 value: '4'
               - name: JAX_PROCESS_ID
@@ -207,7 +212,7 @@ spec:
                 medium: Memory
             - name: files
               configMap:
-                name: gsm8k-1d6a3f03
+                name: gsm8k-82fdc664
                 items:
                 - key: config.yaml
                   path: config.yaml

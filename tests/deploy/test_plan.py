@@ -37,9 +37,26 @@ def test_the_weights_are_those_of_the_published_parameter_count(tmp_path, capsys
     assert float(re.search(r"  weights +([\d.]+)", output)[1]) == pytest.approx(1.72e9 * 4 / 8 / 2**30, abs=0.01)
 
 
+def test_the_pool_is_counted_in_samples_of_typical_length(tmp_path, capsys):
+    output = plan(capsys, tmp_path, "v5e-8-qwen3-1.7b-gsm8k", "rollout.tp=2", "rollout.max_completion_tokens=1536")
+    pool = float(re.search(r"vLLM's pool +([\d.]+)", output)[1]) * 2**30
+    token = 2 * 28 * 4 * 128 * 2  # keys and values, layers, a chip's heads, their size, bytes
+    held = int(re.search(r"(\d+) samples of typical length", output)[1])
+    assert held == pytest.approx(pool / token / (128 + 512), abs=1.2)
+    assert "assumed to be 640 tokens" in output
+    assert "A step has 256 samples for each replica" in output
+
+
+@pytest.mark.parametrize("config", sorted(path.stem for path in SHIPPED.glob("v5e-8-*.yaml")))
+def test_a_shipped_slice_config_has_a_row_and_typical_kv_for_every_sample_of_a_step(tmp_path, capsys, config):
+    numbers = r"(\d+) samples of typical.*A step has (\d+) samples.*max_concurrent is (\d+)"
+    held, samples, rows = map(int, re.search(numbers, plan(capsys, tmp_path, config), re.DOTALL).groups())
+    assert min(held, rows) >= samples
+
+
 def test_episodes_need_kv_for_a_whole_conversation_in_each_row(tmp_path, capsys):
     def kv(*words):
-        words = ["rollout.engine=jax", "train.prompts_per_step=8", *words]
+        words = ["rollout.engine=jax", "rollout.tp=2", "train.prompts_per_step=8", *words]
         return float(re.search(r"KV cache\D*([\d.]+)", plan(capsys, tmp_path, "v5e-8-qwen3-1.7b-gsm8k", *words))[1])
 
     token = 2 * 28 * 8 * 128 * 2 / 2**30

@@ -48,8 +48,7 @@ def describe(config: Config, architecture: Architecture, target: Slice, memory: 
     if memory.pool_too_small:
         lines.append("Within rollout.hbm_fraction, vLLM's pool cannot hold one sequence.")
     elif vllm:
-        tokens = memory.pool // kv_bytes_a_token(config, architecture)
-        lines.append(f"The pool of each vLLM replica holds {tokens // config.rollout.total_tokens} full sequences.")
+        lines += _pool_capacity(config, memory.pool // kv_bytes_a_token(config, architecture), target)
     if memory.fits:
         return "\n".join([*lines, "It fits."])
     remedies = _remedies(config, architecture, target, memory)
@@ -60,6 +59,22 @@ def describe(config: Config, architecture: Architecture, target: Slice, memory: 
     else:
         lines.append("No setting that we tried would.")
     return "\n".join(lines)
+
+
+def _pool_capacity(config: Config, pool_tokens: int, target: Slice) -> list[str]:
+    """How many samples a replica's pool holds, beside how many a step would decode there at once."""
+    rollout = config.rollout
+    # GSM8K's answers average about a third of the usual limit. Shared prompt pages are not counted as a saving.
+    typical = math.ceil(rollout.max_prompt_tokens / 2) + math.ceil(rollout.max_completion_tokens / 3)
+    _, sampler_chips = config.device_split(target.chips)
+    replicas = sampler_chips // config.sampler_tp
+    samples = math.ceil(config.train.prompts_per_step * config.rl.num_generations / replicas)
+    return [
+        f"The pool of each vLLM replica holds {pool_tokens // rollout.total_tokens} full sequences, "
+        f"or {pool_tokens // typical} samples of typical length.",
+        f"Typical is assumed to be {typical} tokens: half the prompt limit and a third of the completion limit.",
+        f"A step has {samples} samples for each replica, and rollout.max_concurrent is {rollout.max_concurrent}.",
+    ]
 
 
 def _remedies(config: Config, architecture: Architecture, target: Slice, memory: Memory) -> list[str]:
