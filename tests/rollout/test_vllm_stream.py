@@ -25,9 +25,9 @@ CONTEXT, ROWS, PAGE = 64, 8, 16
 STOPS = [tiny.EOS, tiny.END_OF_TURN]
 FUSED = {"rollout_vllm_additional_config": vllm_fused.ADDITIONAL_CONFIG}
 ENGINES = {
-    # Its pool holds 8 rows of 32 tokens, so vLLM must also evict samples and read them again.
+    # A replica's pool holds 8 rows of 32 tokens, so vLLM must also evict samples and read them again.
     "fused": FUSED | {"rollout_vllm_kwargs": {"num_gpu_blocks_override": 17}},
-    "fused-dp2": FUSED | {"data_parallel_size": 2},
+    "fused-dp2": FUSED | {"data_parallel_size": 2, "rollout_vllm_kwargs": {"num_gpu_blocks_override": 34}},
     "fused-server": FUSED | {"rollout_vllm_server_mode": True},
     "async-dp2": {"data_parallel_size": 2, "rollout_vllm_async_scheduling": True},
 }
@@ -130,7 +130,7 @@ def never_stopping(rollout):
 
 
 @on(*ENGINES)
-def test_samples_are_exact_with_refill_late_requests_cancels_and_a_sync(rollout, model, record_property):
+def test_samples_are_exact_with_refill_late_requests_cancels_and_a_sync(rollout, model):
     moved = jax.tree.map(lambda x: x * 1.2, nnx.state(model))
     requests, cancelled = dict(enumerate(mixed(72))), {41, 44, 48}
     for weights in (nnx.merge(nnx.graphdef(model), moved), model):
@@ -149,9 +149,7 @@ def test_samples_are_exact_with_refill_late_requests_cancels_and_a_sync(rollout,
         assert_idle(rollout)
         assert samples.keys() == requests.keys() - cancelled - {running}
         asked = [requests[number] for number in samples]
-        largest = gap(weights, asked, samples.values(), 0.7)
-        record_property("gap", float(largest))
-        assert largest < 1e-3
+        assert gap(weights, asked, samples.values(), 0.7) < 1e-3
         ends_inside_a_call = set()
         for request, sample in zip(asked, samples.values(), strict=True):
             assert not np.isin(sample.tokens[:-1], STOPS).any()
@@ -162,14 +160,27 @@ def test_samples_are_exact_with_refill_late_requests_cancels_and_a_sync(rollout,
         assert ends_inside_a_call == {"stop", "length"}
 
 
-@on("fused-dp2")
+def test_a_request_that_is_evicted_after_a_fused_call_is_read_again_and_ends(rollout, model):
+    requests, samples, evictions = [Request([5 + i, 6], 60) for i in range(ROWS)], {}, 0
+    scheduler = rollout._driver.engine.engine_core.engine_core.scheduler
+    with never_stopping(rollout), rollout.stream(Sampling(), DEMAND) as stream:
+        stream.add(dict(enumerate(requests)))
+        for _ in range(100):
+            samples |= stream.advance()
+            evictions += sum(request.num_preemptions for request in scheduler.requests.values())
+    assert evictions
+    assert len(samples) == ROWS
+    assert gap(model, requests, [samples[number] for number in range(ROWS)]) < 1e-3
+
+
+@on("fused-server")
 def test_the_next_turn_reads_sound_kv_from_a_sample_that_stopped_inside_a_fused_call(rollout, model):
     """A row that stops at the end of a page has just put that page in the prefix cache."""
     random = np.random.default_rng(0)
     firsts, seconds = [], []
     while len(seconds) < 3:
         requests = [Request(random.integers(3, 100, PAGE - 1).tolist(), 2) for _ in range(2 * ROWS)]
-        for request, sample in zip(requests, rollout.sample(requests, Sampling(100.0)), strict=True):
+        for request, sample in zip(requests, rollout.sample(requests, Sampling(2.0)), strict=True):
             if sample.tokens.tolist()[1:] == [tiny.EOS]:
                 firsts.append(Request([*request.prompt, *sample.tokens, 5], 4))
                 seconds += rollout.sample(firsts[-1:], Sampling())
@@ -215,7 +226,7 @@ def test_usage_is_what_the_runner_computed(rollout, monkeypatch):
 
 def test_a_stop_does_not_end_the_fused_call_of_the_others(rollout):
     """With `ignore_eos` no row ends on the host, so a call that is cut short was cut by vllm-tpu's loop."""
-    with never_stopping(rollout), rollout.stream(Sampling(100.0), DEMAND) as stream:
+    with never_stopping(rollout), rollout.stream(Sampling(2.0), DEMAND) as stream:
         steps, eos_inside_a_call = 0, 0
         while eos_inside_a_call < 3:
             stream.add({steps + i: Request([5 + i, 6], 9) for i in range(ROWS)})
@@ -338,6 +349,16 @@ def test_a_failed_step_is_raised_as_it_is_and_later_calls_say_so(start, monkeypa
 def test_what_makes_the_fused_loop_inexact_is_refused(start, changes, message):
     with pytest.raises(InputError, match=message):
         start(**FUSED | changes)
+
+
+def test_the_fused_loop_does_misread_a_prompt_that_gets_one_token_a_step(start, model, monkeypatch):
+    """If an upgrade makes this fail, vllm_fused.check need no longer refuse that budget."""
+    monkeypatch.setattr(vllm_fused, "check", lambda runner, stop_strings: None)
+    requests = [Request([5 + i], 30) for i in range(ROWS - 1)] + [Request(list(range(10, 30)), 4)]
+    rollout = start(**FUSED, rollout_vllm_max_num_batched_tokens=ROWS)
+    with contextlib.closing(rollout), never_stopping(rollout):
+        samples = rollout.sample(requests, Sampling())
+    assert gap(model, requests[:-1], samples[:-1]) < 1e-3 < 0.1 < gap(model, requests[-1:], samples[-1:])
 
 
 @on("fused-dp2")

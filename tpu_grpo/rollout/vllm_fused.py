@@ -34,10 +34,25 @@ def whole_calls() -> Iterator[None]:
         utils.get_eos_token_id = original
 
 
+def keep_scheduled_counts(runner: Any) -> None:
+    """Keeps a fused call from changing the scheduler's record of how many tokens it asked for.
+
+    vllm-tpu 0.31.0 writes there how many it sampled. The scheduler's count of tokens in flight then goes below zero,
+    and a request that is evicted from a full pool waits for them for ever.
+    """
+    execute_model = runner.execute_model
+
+    def execute(scheduled: Any, *arguments: Any, **options: Any) -> Any:
+        counts = dict(scheduled.num_scheduled_tokens)
+        output = execute_model(scheduled, *arguments, **options)
+        scheduled.num_scheduled_tokens.update(counts)
+        return output
+
+    runner.execute_model = execute
+
+
 def check(runner: Any, stop_strings: Sequence[str]) -> None:
     """Refuses what makes the loop inexact. Tunix, MaxText and vLLM each have defaults, so it asks the runner."""
-    if not runner.enable_continue_decode:
-        return
     scheduler = runner.scheduler_config
     if scheduler.async_scheduling:
         raise InputError(

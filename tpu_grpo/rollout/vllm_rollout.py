@@ -71,11 +71,13 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
 
         runner, llm = self._sampler.model_runner, self._sampler.llm
         self._stop_strings = config.rollout_vllm_sampling_kwargs.get("stop") or []
-        try:
-            vllm_fused.check(runner, self._stop_strings)
-        except InputError:
-            self.close()
-            raise
+        if runner.enable_continue_decode:
+            try:
+                vllm_fused.check(runner, self._stop_strings)
+            except InputError:
+                self.close()
+                raise
+            vllm_fused.keep_scheduled_counts(runner)
         self._driver: Driver = ServerDriver(self._sampler._driver) if llm is None else SteppingDriver(llm.llm_engine)
         self._counter = PassCounter(self._driver.engine, runner)
         engine = runner.model_config
