@@ -98,10 +98,11 @@ class Waiting:
 class Bench:
     """One method for each row of the table. One engine lives at a time."""
 
-    def __init__(self, folder: Path, engine: str, steps: int, shrink: int) -> None:
+    def __init__(self, folder: Path, engine: str, steps: int, shrink: int, shards: int) -> None:
         toy.write_random_model(folder, _MODEL, pad_token="<eos>")
         self._settings = [f"model.name={folder}", f"rollout.engine={engine}", "rollout.max_prompt_tokens=16"]
-        self._settings += [f"train.prompts_per_step={BATCH}", "rollout.hbm_fraction=0.4"]
+        self._settings += [f"train.prompts_per_step={BATCH}", "rollout.hbm_fraction=0.4", f"mesh.fsdp={shards}"]
+        self._shards = shards
         self._steps, self._gsm8k, self._reasoning = steps, GSM8K.shrunk(shrink), REASONING.shrunk(shrink)
         self._running: tuple[tuple[int, int], Any, Any] | None = None
         random = np.random.default_rng(0)
@@ -179,7 +180,7 @@ class Bench:
     def _engine(self, rows: int, tokens: int) -> tuple[Any, Any]:
         if self._running is None or self._running[0] != (rows, tokens):
             self.close()
-            sizes = [f"rollout.max_concurrent={rows}", f"rollout.max_completion_tokens={tokens}"]
+            sizes = [f"rollout.max_concurrent={rows // self._shards}", f"rollout.max_completion_tokens={tokens}"]
             inputs = load_inputs(load_config(None, [*self._settings, *sizes]))
             self._running = (rows, tokens), inputs, build_parts(inputs).cluster
         return self._running[1], self._running[2].rollout

@@ -106,7 +106,7 @@ def gap(model, requests, samples, temperature=1.0):
 
 
 def assert_idle(rollout):
-    engine = rollout._driver.engine
+    engine = rollout._feeder.engine
     core = engine.engine_core.engine_core
     assert not engine.has_unfinished_requests()
     assert not core.scheduler.has_requests()
@@ -162,7 +162,7 @@ def test_samples_are_exact_with_refill_late_requests_cancels_and_a_sync(rollout,
 
 def test_a_request_that_is_evicted_after_a_fused_call_is_read_again_and_ends(rollout, model):
     requests, samples, evictions = [Request([5 + i, 6], 60) for i in range(ROWS)], {}, 0
-    scheduler = rollout._driver.engine.engine_core.engine_core.scheduler
+    scheduler = rollout._feeder.engine.engine_core.engine_core.scheduler
     with never_stopping(rollout), rollout.stream(Sampling(), DEMAND) as stream:
         stream.add(dict(enumerate(requests)))
         for _ in range(100):

@@ -60,12 +60,12 @@ def test_the_report_charts_the_samplers_metrics_where_a_run_has_them(tmp_path):
         (tmp_path / "metrics.jsonl").write_text(json.dumps({"step": 1, "reward/mean": 0.5} | line) + "\n")
         assert cli.main(["report", str(tmp_path)]) == 0
         found = (tmp_path / "report.html").read_text().split("<figcaption>")
-        return [text for text in found if text.startswith(("Groups discarded", "Decode passes", "Sampler occupancy"))]
+        return [text for text in found if text.startswith(("Groups discarded", "Iterations of", "Sampler occupancy"))]
 
     (tmp_path / "config.yaml").write_bytes((Path(__file__).parents[1] / "runs/format-1/run/config.yaml").read_bytes())
     assert ["Not measured in this run" in text for text in figures({})] == [True] * 3
     charted = figures({"groups/discarded": 0, "sampler/iterations": 71, "sampler/occupancy": 0.625})
-    for text, legend in zip(charted, ("discarded 0", "passes 71", "live 0.625"), strict=True):
+    for text, legend in zip(charted, ("discarded 0", "iterations 71", "live 0.625"), strict=True):
         assert f"{legend}</span>" in text
 
 

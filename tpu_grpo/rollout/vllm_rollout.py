@@ -25,7 +25,7 @@ from tpu_grpo.rollout import vllm_cpu, vllm_fused, vllm_install
 from tpu_grpo.rollout.contract import MaskedRollout
 from tpu_grpo.rollout.requests import Request, Sampling
 from tpu_grpo.rollout.stream import Demand, Stream
-from tpu_grpo.rollout.vllm_drivers import Driver, ServerDriver, SteppingDriver
+from tpu_grpo.rollout.vllm_feeders import Feeder, ServerFeeder, SteppingFeeder
 from tpu_grpo.rollout.vllm_grammar import RunnerGrammars
 from tpu_grpo.rollout.vllm_stream import PassCounter, VllmStream
 from tpu_grpo.rollout.weight_sync import WeightMap
@@ -78,8 +78,8 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
                 self.close()
                 raise
             vllm_fused.keep_scheduled_counts(runner)
-        self._driver: Driver = ServerDriver(self._sampler._driver) if llm is None else SteppingDriver(llm.llm_engine)
-        self._counter = PassCounter(self._driver.engine, runner)
+        self._feeder: Feeder = ServerFeeder(self._sampler._driver) if llm is None else SteppingFeeder(llm.llm_engine)
+        self._counter = PassCounter(self._feeder.engine, runner)
         engine = runner.model_config
         self._released = False
         self._grammars: RunnerGrammars | None = None
@@ -98,7 +98,7 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
         """Clears the engine's prefix cache, checks every tensor, and then gives the engine copies."""
         # On CPU Tunix's cluster forbids the transfers that moving arrays between meshes needs.
         with self._syncing(), jax.transfer_guard("allow"):
-            self._driver.clear_prefix_cache()
+            self._feeder.clear_prefix_cache()
             super(MaskedRollout, self).update_params(
                 self._weight_map.copies(flatten(params), self._lora_scale), filter_types
             )
@@ -107,7 +107,7 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
     def release_for_training(self, free_weights: bool = True, src_state: Any = None) -> None:
         """Frees vLLM's memory for the update. If its weights go too, `sample` refuses until the next sync."""
         self._refuse_while_sampling()
-        self._driver.clear_prefix_cache()
+        self._feeder.clear_prefix_cache()
         VllmRollout.release_for_training(self, free_weights, src_state)
         if free_weights and self._sampler.config.delete_dst_buffers:
             self._released = True
@@ -127,7 +127,7 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
             raise RunError("vLLM gave up its weights for training. Sync the weights before sampling again.")
         self.restore_after_training()
         parameters = functools.partial(self._parameters, sampling=sampling)
-        return VllmStream(self._driver, self._counter, parameters, self._stop_ids)
+        return VllmStream(self._feeder, self._counter, parameters, self._stop_ids)
 
     def _parameters(self, request: Request, sampling: Sampling) -> SamplingParams:
         """All explicit: vLLM would fill the rest from generation_config.json. It raises on a request's seed."""

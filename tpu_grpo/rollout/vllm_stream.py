@@ -11,7 +11,7 @@ from tpu_grpo.errors import RunError
 from tpu_grpo.rollout.padding import pad_logprobs
 from tpu_grpo.rollout.requests import Request, Sample
 from tpu_grpo.rollout.stream import Stream
-from tpu_grpo.rollout.vllm_drivers import Driver
+from tpu_grpo.rollout.vllm_feeders import Feeder
 
 
 class PassCounter:
@@ -52,10 +52,10 @@ class VllmStream(Stream):
     """`parameters` gives a request's SamplingParams. vLLM takes no request's seed."""
 
     def __init__(
-        self, driver: Driver, counter: PassCounter, parameters: Callable[[Request], Any], stop_ids: Collection[int]
+        self, feeder: Feeder, counter: PassCounter, parameters: Callable[[Request], Any], stop_ids: Collection[int]
     ) -> None:
-        super().__init__(driver.engine.model_config.max_model_len)
-        self._driver, self._counter, self._parameters, self._stop_ids = driver, counter, parameters, stop_ids
+        super().__init__(feeder.engine.model_config.max_model_len)
+        self._feeder, self._counter, self._parameters, self._stop_ids = feeder, counter, parameters, stop_ids
         self._names: dict[int, str] = {}
         self._futures: dict[int, Future] = {}
         counter.streams.add(self)
@@ -70,22 +70,22 @@ class VllmStream(Stream):
         try:
             orders = {}
             for number, request in requests.items():
-                name = self._names[number] = self._driver.new_name()
+                name = self._names[number] = self._feeder.new_name()
                 orders[name] = {"prompt_token_ids": list(map(int, request.prompt))}, self._parameters(request)
-            self._futures.update(zip(requests, self._driver.submit(orders), strict=True))
+            self._futures.update(zip(requests, self._feeder.submit(orders), strict=True))
         except Exception:  # vLLM refuses a request, such as one with an unknown token, after it took those before it
             self.cancel(requests)
             raise
 
     def _advance(self) -> dict[int, Sample]:
-        self._driver.work(self._futures.values())
+        self._feeder.work(self._futures.values())
         ended = [number for number, future in self._futures.items() if future.done()]
         samples = {number: self._read(number, self._futures[number].result().outputs[0]) for number in ended}
         self._forget(ended)
         return samples
 
     def _cancel(self, numbers: Collection[int]) -> None:
-        self._driver.abort([self._names[number] for number in numbers if number in self._names])
+        self._feeder.abort([self._names[number] for number in numbers if number in self._names])
         self._forget(numbers)
 
     def _forget(self, numbers: Collection[int]) -> None:

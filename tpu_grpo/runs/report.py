@@ -69,7 +69,7 @@ def _charts(metrics: list[dict[str, Any]], evaluations: list[Evaluation]) -> lis
             "Wasted samples, as a share", series(equal="groups/equal_fraction", truncated="samples/truncated_fraction")
         ),
         charts.chart("Groups discarded by dynamic sampling", series(discarded="groups/discarded")),
-        charts.chart("Decode passes of the sampler", series(passes="sampler/iterations")),
+        charts.chart("Iterations of the sampler", series(iterations="sampler/iterations")),
         charts.chart("Sampler occupancy, as a share of rows", series(live="sampler/occupancy")),
         charts.chart("Gradient norm", series(norm="grad_norm")),
         # The first step's compilation would flatten the rest.

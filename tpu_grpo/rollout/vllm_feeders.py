@@ -19,7 +19,7 @@ Order = tuple[dict[str, list[int]], Any]
 _WAIT_SECONDS = 0.05
 
 
-class Driver(abc.ABC):
+class Feeder(abc.ABC):
     """Feeds vLLM's `LLMEngine`. A request's future gives vLLM's final output for it."""
 
     def __init__(self, engine: Any) -> None:
@@ -63,7 +63,7 @@ class Driver(abc.ABC):
             )
 
 
-class SteppingDriver(Driver):
+class SteppingFeeder(Feeder):
     """Steps the engine when asked to, always on one thread of its own.
 
     Python raises KeyboardInterrupt on the main thread only. In the middle of a step it would lose the donated KV
@@ -127,7 +127,7 @@ class SteppingDriver(Driver):
         self._settle()
 
 
-class ServerDriver(Driver):
+class ServerFeeder(Feeder):
     """Tunix's server mode, where a `VLLMInProcessDriver` steps the engine whenever it has requests."""
 
     def __init__(self, server: Any) -> None:
