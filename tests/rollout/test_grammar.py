@@ -66,7 +66,7 @@ def mixed_requests(count):
 def loaded(checkpoint):
     model, tokenizer = load_model(checkpoint("qwen3"), mesh=support.mesh(2))
     config = RolloutConfig(max_prompt_length=8, max_tokens_to_generate=32, top_k=None)
-    return model, JaxRollout(model, tokenizer, None, config)
+    return model, JaxRollout(model, tokenizer, None, config, max_concurrent=3)  # so that rows are refilled
 
 
 def test_the_jax_sampler_renormalises_over_the_allowed_tokens(loaded):

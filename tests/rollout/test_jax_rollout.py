@@ -55,6 +55,11 @@ def test_samples_do_not_depend_on_the_mesh_or_on_refill(checkpoint, llama, shape
         np.testing.assert_allclose(ours.logprobs, expected.logprobs, atol=1e-4)
 
 
+def test_a_request_beyond_the_context_is_refused_before_any_room_is_made_for_it(llama):
+    with pytest.raises(ValueError, match="asks for 1000000000000 more, but the sampler holds"):
+        llama[1].sample([Request([5], 10**12)], Sampling())
+
+
 def test_a_sync_is_refused_while_a_request_is_live(llama):
     model, rollout = llama
     version, asked = rollout.policy_version, requests()

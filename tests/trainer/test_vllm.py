@@ -120,3 +120,15 @@ def test_a_host_without_a_tpu_goes_offline_by_itself():
         f"print(*(os.environ[name] for name in {names}), devices.jax.config.jax_platforms)"
     )
     assert result.stdout.split() == ["1", "true", "local", "127.0.0.1", "1", "cpu", "cpu"], result.stderr
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("sampler", ["rollout.engine=vllm", "rollout.engine=jax rollout.regex=[a-c]{1,8}"])
+def test_the_gap_of_episodes_with_refill_dynamic_sampling_and_minibatches(tmp_path, sampler):
+    settings = f"run.dir={tmp_path} train.steps=4 train.prompts_per_step=4 train.minibatches=2 train.warmup_steps=0"
+    settings += f" rl.dynamic_sampling=true rl.num_generations=2 rollout.max_concurrent=4 mesh.fsdp=2 {sampler}"
+    support.run("train", "multi-turn", *settings.split(), devices=2)
+    metrics = support.records(tmp_path / "metrics.jsonl")
+    assert max(line["logprob_gap/max"] for line in metrics) < 1e-3
+    assert sum(line["groups/discarded"] for line in metrics) > 0
+    assert all(line["updated"] == 1 and 0 < line["sampler/occupancy"] <= 1 for line in metrics)

@@ -17,7 +17,7 @@ from tpu_grpo.config.schema import TRUNCATED_SAMPLING
 from tpu_grpo.errors import RunError
 from tpu_grpo.rollout.ledger import Ledger
 from tpu_grpo.rollout.padding import pad_tokens
-from tpu_grpo.rollout.requests import Request, Sample, Sampling
+from tpu_grpo.rollout.requests import Request, Sample, Sampling, check_requests
 from tpu_grpo.rollout.stream import Demand, Stream
 
 NO_TOKEN = -1
@@ -40,7 +40,8 @@ class MaskedRollout(abc.ABC):
     truncated_prompts: int
     """How many prompts `generate` has cut to their last `max_prompt_length` tokens."""
 
-    def _start(self, tokenizer: Any, config: RolloutConfig, model_stop_ids: Iterable[int]) -> None:
+    def _start(self, tokenizer: Any, config: RolloutConfig, model_stop_ids: Iterable[int], context: int) -> None:
+        self._context = context
         self._tokenizer = tokenizer if isinstance(tokenizer, TokenizerAdapter) else TokenizerAdapter(tokenizer)
         stop_ids = {*model_stop_ids, *(config.eos_tokens or ()), self._tokenizer.eos_id()} - {None}
         self._stop_ids = tuple(sorted(stop_ids))
@@ -84,10 +85,12 @@ class MaskedRollout(abc.ABC):
         """One sample for each request, in the order of the requests."""
         if not requests:
             return []
+        numbered = dict(enumerate(requests))
+        check_requests(numbered, self._context)  # before a stream makes room for them
         with self.stream(sampling, Demand.of(requests)) as stream:
-            stream.add(dict(enumerate(requests)))
+            stream.add(numbered)
             samples = stream.drain()
-        return [samples[number] for number in range(len(requests))]
+        return [samples[number] for number in numbered]
 
     @abc.abstractmethod
     def update_params(self, params: Any, filter_types: tuple[Any, ...] | None = None) -> None:

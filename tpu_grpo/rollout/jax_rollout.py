@@ -10,7 +10,7 @@ from tpu_grpo.models import sharding
 from tpu_grpo.models.decoder import Decoder, flatten
 from tpu_grpo.models.loading import architecture_of
 from tpu_grpo.rollout.contract import MaskedRollout
-from tpu_grpo.rollout.jax_sampler import JaxStream
+from tpu_grpo.rollout.jax_sampler import NO_CONTEXT_LIMIT, JaxStream
 from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.rollout.shapes import Shapes
 from tpu_grpo.rollout.stream import Demand, Stream
@@ -32,7 +32,7 @@ class JaxRollout(MaskedRollout, BaseRollout):
         max_concurrent: int = 64,
     ) -> None:
         architecture, params = architecture_of(rollout_actor), flatten(rollout_actor)
-        self._start(tokenizer, rollout_config, architecture.stop_ids)
+        self._start(tokenizer, rollout_config, architecture.stop_ids, architecture.context or NO_CONTEXT_LIMIT)
         self._mesh = sharding.mesh_of(params["final_norm.w"]) if mesh is None else sharding.standard_mesh(mesh)
         self._params = {path: self._on_mesh(value) for path, value in params.items()}
         self._decoder, self._max_rows = Decoder(architecture, self._mesh), max_concurrent

@@ -15,6 +15,8 @@ from tpu_grpo.rollout.seating import Seating
 from tpu_grpo.rollout.shapes import Shapes
 from tpu_grpo.rollout.stream import Stream
 
+NO_CONTEXT_LIMIT = 1 << 31
+"""For a model whose config names none."""
 _MAX_HALVINGS = 3
 _FEW_TOKENS = 8
 """Replies this short are over before a smaller batch repays its compilation. Each doubling allows one halving."""
@@ -37,7 +39,7 @@ class JaxStream(Stream):
         *,
         timed: bool,
     ) -> None:
-        super().__init__(decoder.architecture.context or 1 << 31)
+        super().__init__(decoder.architecture.context or NO_CONTEXT_LIMIT)
         self._decoding = Decoding(decoder, tuple(stop_ids), sampling.top_k, sampling.top_p)
         self._shapes, self._timed, self._temperature = shapes, timed, np.float32(sampling.temperature)
         self._smaller_sizes = [] if timed else _halves(shapes, sharding.platform(decoder.mesh))

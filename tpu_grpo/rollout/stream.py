@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from tpu_grpo.rollout.requests import Request, Sample, Sampling
+from tpu_grpo.rollout.requests import Request, Sample, Sampling, check_requests
 
 
 @dataclass(frozen=True)
@@ -67,14 +67,7 @@ class Stream(abc.ABC):
 
     def add(self, requests: Mapping[int, Request]) -> None:
         """Queues the requests, in order. If one is empty or could outgrow the context, none is queued."""
-        for number, request in requests.items():
-            if not len(request.prompt) or request.max_tokens < 1:
-                raise ValueError(f"Request {number} needs a prompt and a limit of at least one token.")
-            if len(request.prompt) + request.max_tokens > self._context:
-                raise ValueError(
-                    f"Request {number} has {len(request.prompt)} prompt tokens and asks for {request.max_tokens} more, "
-                    f"but the sampler holds {self._context}."
-                )
+        check_requests(requests, self._context)
         self._add(requests)
         self.pending.update(requests)
 

@@ -88,7 +88,7 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
             *as_list(engine.try_get_generation_config().get("eos_token_id")),
             *as_list(config.rollout_vllm_sampling_kwargs.get("stop_token_ids")),
         ]
-        self._start(tokenizer, config, stop_ids)
+        self._start(tokenizer, config, stop_ids, engine.max_model_len)
         self._lora_scale = getattr(getattr(model, "architecture", None), "lora_scale", None)
         self._weight_map = WeightMap(self._sampler.transformer_state, config.rollout_mapping_config, engine)
         self.update_params(nnx.state(model, nnx.Param))
