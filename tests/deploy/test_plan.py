@@ -45,6 +45,7 @@ def test_the_pool_is_counted_in_samples_of_typical_length(tmp_path, capsys):
     assert held == pytest.approx(pool / token / (128 + 512), abs=1.2)
     assert "assumed to be 640 tokens" in output
     assert "A step has 256 samples for each replica" in output
+    assert "has 512 to 4096 samples" in plan(capsys, tmp_path, "v5e-8-qwen3-1.7b-gsm8k", "rl.dynamic_sampling=true")
 
 
 @pytest.mark.parametrize("config", sorted(path.stem for path in SHIPPED.glob("v5e-8-*.yaml")))
@@ -60,7 +61,9 @@ def test_episodes_need_kv_for_a_whole_conversation_in_each_row(tmp_path, capsys)
         return float(re.search(r"KV cache\D*([\d.]+)", plan(capsys, tmp_path, "v5e-8-qwen3-1.7b-gsm8k", *words))[1])
 
     token = 2 * 28 * 8 * 128 * 2 / 2**30
-    assert kv("episode.environment=any.py:Any") - kv() == pytest.approx((8 * 1024 - 256) * token, abs=0.02)
+    played = "episode.environment=any.py:Any"
+    assert kv(played, "episode.lockstep=true") - kv() == pytest.approx((8 * 1024 - 256) * token, abs=0.02)
+    assert kv(played) == pytest.approx(8 * (1024 + 768) * token, abs=0.02), "one size, so no second cache"
 
 
 def test_a_run_that_does_not_fit_gets_settings_that_do(tmp_path, capsys):

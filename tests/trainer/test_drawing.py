@@ -132,7 +132,7 @@ def test_sampling_goes_on_while_the_main_thread_scores_and_a_slow_reward_changes
     *quick, _ = run(0)
     *slow, overlapped = run(0.1)
     assert slow == quick
-    assert len(overlapped) > 3 and sum(overlapped) >= len(overlapped) / 2
+    assert 3 <= len(overlapped) <= 8 and sum(overlapped) >= len(overlapped) / 2
 
 
 def test_a_failing_reward_stops_the_sampling_too():
@@ -143,8 +143,8 @@ def test_a_failing_reward_stops_the_sampling_too():
 
 
 @pytest.mark.parametrize("lockstep", ["true", "false"])
-def test_episodes_that_are_not_needed_are_closed_between_their_steps(lockstep, capsys):
-    started, closed, stepping = [], [], set()
+def test_episodes_that_are_not_needed_are_closed_between_their_steps_by_their_own_threads(lockstep, capsys):
+    started, closed, stepping = {}, [], set()
 
     def step(env, _):
         stepping.add(env)
@@ -153,13 +153,32 @@ def test_episodes_that_are_not_needed_are_closed_between_their_steps(lockstep, c
         return "o", 0, env.turn == (2 if int(env.task["id"]) < 30 else 3), {}
 
     env = environment(step)
-    env.reset = lambda self: started.append(self) or ""
-    env.close = lambda self: closed.append(self in stepping)
+    env.reset = lambda self: started.setdefault(self, threading.current_thread()) and ""
+    env.close = lambda self: closed.append(self in stepping or started[self] is not threading.current_thread())
     differs = flags(0)
     drawn = make(differs, f"episode.lockstep={lockstep}", "episode.max_concurrent=80", rate=0.1, env=env)[0]()
     assert ids(drawn.to_train) == [i for i, flag in enumerate(differs) if flag][:8]
     assert len(started) > 2 * len(drawn.groups)
     assert closed == [False] * len(started) and not capsys.readouterr().err
+
+
+def test_an_episode_that_is_not_needed_has_the_whole_time_limit_to_close_and_its_hang_is_reported(monkeypatch, capsys):
+    monkeypatch.setattr("tpu_grpo.episodes.driver._CLEANUP_SECONDS", 0.1)
+    closed, released = [], threading.Event()
+
+    def step(env, _):
+        if env.task["id"] == "12":
+            released.wait(30)
+        return "o", 0, int(env.task["id"]) < 8, {}
+
+    env = environment(step)
+    env.close = lambda self: (time.sleep(0 if self.task["id"] == "12" else 0.5), closed.append(self))
+    settings = "episode.timeout=2", "rl.max_draw_factor=2", "rollout.max_completion_tokens=9000"
+    assert ids(make([True] * 99, *settings, rate=0.1, env=env)[0]().groups) == list(range(8))
+    assert len(closed) == 32
+    released.set()
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "2 episodes that were no longer needed" in warning and "'12'" in warning
 
 
 def test_a_broken_environment_is_not_tried_up_to_the_cap():

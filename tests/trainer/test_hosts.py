@@ -82,7 +82,7 @@ def test_episodes_on_two_processes_which_a_signal_or_an_error_in_one_stops_toget
     reward = "import os\ndef f(completions):\n    assert {}\n    return [0] * len(completions)"
     folder = tmp_path / "run"
     words = ["train", "multi-turn", f"run.dir={folder}", f"rewards={tmp_path}/reward.py:f", "train.prompts_per_step=2"]
-    words += ["rollout.regex=[a-c]{1,2}"]
+    words += ["rollout.regex=[a-c]{1,2}", "rl.dynamic_sampling=true"]  # so the hosts also talk while rewards run
     (tmp_path / "reward.py").write_text(reward.format(True))
     with two_hosts(*words, devices=1) as hosts:
         support.wait_for(lambda: support.steps_logged(folder) >= 2, hosts[0])

@@ -41,6 +41,11 @@ def test_a_setting_of_the_ratio_is_not_idle_with_minibatches(capsys):
     assert "ratio" not in capsys.readouterr().err
 
 
+def test_the_cap_of_dynamic_sampling_warns_without_it(capsys):
+    assert cli.main(["check", "rl.max_draw_factor=3"]) == 0
+    assert "without rl.dynamic_sampling" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("setting", "meant"),
     [

@@ -34,7 +34,7 @@ class Line:
         self.empty_replies = 0
         self.tool_calls = ToolCalls()
         self.answers: dict[int, Future[dict[str, Any]]] = {}
-        # A shared pool would deadlock once it is full, since a round waits for every episode's call.
+        # A shared pool would deadlock once it is full, since in lockstep every call waits for the others.
         self.worker = ThreadPoolExecutor(1)
 
     def without_key(self, text: str) -> str:

@@ -69,11 +69,12 @@ def _pool_capacity(config: Config, pool_tokens: int, target: Slice) -> list[str]
     _, sampler_chips = config.device_split(target.chips)
     replicas = sampler_chips // config.sampler_tp
     samples = math.ceil(config.train.prompts_per_step * config.rl.num_generations / replicas)
+    count = f"{samples} to {samples * config.rl.max_draw_factor}" if config.rl.dynamic_sampling else samples
     return [
         f"The pool of each vLLM replica holds {pool_tokens // rollout.total_tokens} full sequences, "
         f"or {pool_tokens // typical} samples of typical length.",
         f"Typical is assumed to be {typical} tokens: half the prompt limit and a third of the completion limit.",
-        f"A step has {samples} samples for each replica, and rollout.max_concurrent is {rollout.max_concurrent}.",
+        f"A step has {count} samples for each replica, and rollout.max_concurrent is {rollout.max_concurrent}.",
     ]
 
 

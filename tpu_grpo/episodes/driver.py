@@ -43,7 +43,9 @@ class Driver:
         self._open: dict[int, LiveEpisode] = {}  # started, and not closed yet
         self._wanted: dict[int, LiveEpisode] = {}  # started, and neither reported as ended nor cancelled
         self._asked: set[int] = set()  # whose waiting call has been reported
-        self._started, self._close_faults = 0, list[str]()
+        self._started = 0
+        self._close_faults: list[str] = []
+        self._hung: list[str] = []  # the tasks of cancelled episodes that ran out of time
 
     def add(self, tasks: Mapping[int, Task]) -> None:
         """Queues an episode of each task, under its number. Only `poll` starts them."""
@@ -93,6 +95,11 @@ class Driver:
                     if not episode.over:
                         episode.abandon("the run stopped")
             self._await_closing(_CLEANUP_SECONDS)
+        if self._hung:
+            terminal.warn(
+                f"{len(self._hung)} episodes that were no longer needed took longer than episode.timeout "
+                f"({self._timeout:g} s), and the step waited for them. The first was of task {self._hung[0]!r}."
+            )
         if self._close_faults:
             terminal.warn(
                 f"close() failed in {len(self._close_faults)} of {self._started} episodes. That changes no reward, but "
@@ -128,8 +135,10 @@ class Driver:
         for number, episode in list(self._open.items()):
             if episode.busy and now - episode.since > self._timeout:
                 episode.abandon(f"it took longer than episode.timeout ({self._timeout:g} s)")
+                if number not in self._wanted:  # nothing else would say why the step took so long
+                    self._hung.append(episode.session.task.id)
             elif episode.call and not episode.over and number not in self._wanted:
-                episode.abandon("it was not needed")
+                episode.end("it was not needed")
             patience = _CLEANUP_SECONDS if episode.abandoned else close_seconds
             if episode.closed or (episode.over and now - episode.since > patience):
                 del self._open[number]

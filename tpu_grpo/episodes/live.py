@@ -37,6 +37,8 @@ class LiveEpisode:
         self.close_error: str | None = None  # it does not change the outcome
         self.since = time.monotonic()  # when it started, got its last sample, or ended
         self._changed, self._closing, self._turns = changed, threading.Lock(), 0
+        self._thread: threading.Thread | None = None
+        self._caller: threading.Thread | None = None  # that made the last call
         self._answers: queue.SimpleQueue[Sample | None] = queue.SimpleQueue()
 
     @property
@@ -51,7 +53,8 @@ class LiveEpisode:
 
     def start(self, player: Player) -> None:
         """Plays to the end in the background."""
-        threading.Thread(target=self._play, args=(player,), daemon=True).start()
+        self._thread = threading.Thread(target=self._play, args=(player,), daemon=True)
+        self._thread.start()
 
     def deliver(self, sample: Sample) -> None:
         """Answers the waiting call."""
@@ -59,10 +62,16 @@ class LiveEpisode:
         self._answers.put(sample)
 
     def abandon(self, reason: str) -> None:
-        """Fails the episode, and closes it on another thread, since its own may hang."""
-        self.error, self.abandoned, self.since = reason, True, time.monotonic()
+        """Fails an episode that may hang."""
+        self.abandoned = True
+        self.end(reason)
+
+    def end(self, reason: str) -> None:
+        """Fails the episode. If its own thread is waiting for the model, that closes it, as its resources may need."""
+        self.error, self.since = reason, time.monotonic()
         self._answers.put(None)
-        threading.Thread(target=self._close, daemon=True).start()
+        if self.call is None or self._caller is not self._thread:
+            threading.Thread(target=self._close, daemon=True).start()
 
     def _play(self, player: Player) -> None:
         outcome = error = None
@@ -95,7 +104,7 @@ class LiveEpisode:
             if self.over:
                 raise EpisodeFailed("the episode is over")
             self.call = Call(self.number, self._turns, prompt, max_tokens)
-            self._turns += 1
+            self._caller, self._turns = threading.current_thread(), self._turns + 1
             self._changed.notify()
         sample = self._answers.get()
         if sample is None or self.over:

@@ -3,7 +3,6 @@
 import itertools
 from collections import deque
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 
 import jax
 import numpy as np
@@ -14,14 +13,10 @@ from tpu_grpo.rollout.decoding import Decoded, Prompts, Running
 from tpu_grpo.rollout.requests import Request
 from tpu_grpo.rollout.shapes import Shapes
 
+type _Slot = tuple[int, int]
+"""A shard, and a slot's index there."""
 
-@dataclass
-class _Slot:
-    shard: int
-    index: int
-    prompt: bytes = b""
-    owner: int | None = None  # the `group` of the request that brought the prompt
-    claimed_at: int = 0  # 0 if no conversation will come back for its KV
+_NO_OWNER = -1
 
 
 class Seating:
@@ -30,8 +25,10 @@ class Seating:
     def __init__(self, shapes: Shapes) -> None:
         self._shapes = shapes
         self._waiting: dict[bytes, deque[tuple[int, Request]]] = {}
-        self._slots = [_Slot(shard, index) for index in range(shapes.slots) for shard in range(shapes.shards)]
-        self._clock = itertools.count(1)
+        self._prompts: dict[_Slot, bytes] = {}
+        # Which conversation will come back for a slot's KV, and since when. Nobody has claimed the others, at time 0.
+        self._owner = np.full((shapes.shards, shapes.slots), _NO_OWNER)
+        self._claimed_at, self._clock = np.zeros_like(self._owner), itertools.count(1)
         self._prompt_tokens = np.zeros((shapes.shards, shapes.slots, shapes.prompt_tokens), np.int32)
         self.prefilled = np.zeros((shapes.shards, shapes.slots), np.int32)
         """As in `Prompts`."""
@@ -69,21 +66,22 @@ class Seating:
     def admit(self) -> Prompts[np.ndarray] | None:
         """Seats all that there is room for. Returns the slots' prompts if any needs a prefill now."""
         cached = self.prefilled.copy()
-        for slot in self._slots:
+        for slot in self._prompts:
             self._fill(slot)
-        while self._waiting and not self.rows.live.all():
-            taken = self._seats_taken()
-            # These wait for a row beside the others of their group, so that the prompt is not stored twice.
-            placed = {slot.prompt for slot in self._slots if 0 < taken[slot.shard, slot.index] < self._shapes.seats}
-            prompt = next((prompt for prompt in self._waiting if prompt not in placed), None)
-            if prompt is None:
-                break
+        taken = self._seats_taken()
+        # These wait for a row beside the others of their group, so that the prompt is not stored twice.
+        placed = {prompt for slot, prompt in self._prompts.items() if 0 < taken[slot] < self._shapes.seats}
+        unplaced = deque(prompt for prompt in self._waiting if prompt not in placed)
+        while unplaced:
+            prompt = unplaced.popleft()
             _, request = self._waiting[prompt][0]
             free = self._free_slot(taken, request.group)
             if free is None:
                 break
-            cached[free.shard, free.index] = self._store(free, prompt, request.group)
-            self._fill(free)
+            cached[free] = self._store(free, prompt, request.group)
+            taken[free] = self._fill(free)
+            if taken[free] == self._shapes.seats and prompt in self._waiting:  # more than one slot can seat
+                unplaced.appendleft(prompt)
         return Prompts(self._prompt_tokens, self.prefilled, cached) if (cached < self.prefilled).any() else None
 
     def record(self, decoded: Decoded[np.ndarray]) -> dict[int, tuple[NDArray[np.int32], NDArray[np.float32]]]:
@@ -119,39 +117,42 @@ class Seating:
 
     def _free_slot(self, taken: NDArray[np.int32], owner: int) -> _Slot | None:
         """The owner's last slot, or else the one least worth keeping, on the emptiest shard."""
-        free_rows = (~self.rows.live).sum(axis=1).tolist()
-        free = [slot for slot in self._slots if free_rows[slot.shard] and not taken[slot.shard, slot.index]]
-        return max(free, key=lambda slot: (slot.owner == owner, -slot.claimed_at, free_rows[slot.shard]), default=None)
+        free_rows = (~self.rows.live).sum(axis=1)
+        shard, index = np.nonzero((taken == 0) & (free_rows[:, None] > 0))
+        if not len(shard):
+            return None
+        # lexsort's last key counts most.
+        best = np.lexsort((-free_rows[shard], self._claimed_at[shard, index], self._owner[shard, index] != owner))[0]
+        return int(shard[best]), int(index[best])
 
     def _store(self, slot: _Slot, prompt: bytes, owner: int) -> int:
         """Puts a prompt in the slot, and returns how many of its first tokens have their KV there already."""
         if self._shapes.conversations:
-            for other in self._slots:
-                if other.owner == owner:
-                    other.owner, other.claimed_at = None, 0
-            slot.owner, slot.claimed_at = owner, next(self._clock)
-        slot.prompt = prompt
-        tokens, place = np.frombuffer(prompt, np.int32), (slot.shard, slot.index)
-        cached = common_prefix(self._prompt_tokens[place][: self.prefilled[place]], tokens)
-        self._prompt_tokens[place][: len(tokens)] = tokens
-        self.prefilled[place] = len(tokens) - 1
+            last = self._owner == owner
+            self._owner[last], self._claimed_at[last] = _NO_OWNER, 0
+            self._owner[slot], self._claimed_at[slot] = owner, next(self._clock)
+        self._prompts[slot], tokens = prompt, np.frombuffer(prompt, np.int32)
+        cached = common_prefix(self._prompt_tokens[slot][: self.prefilled[slot]], tokens)
+        self._prompt_tokens[slot][: len(tokens)] = tokens
+        self.prefilled[slot] = len(tokens) - 1
         return cached
 
-    def _fill(self, slot: _Slot) -> None:
-        """Seats the requests that wait for this slot's prompt, as far as it has seats and its shard has rows."""
-        queue, rows = self._waiting.get(slot.prompt), self.rows
+    def _fill(self, slot: _Slot) -> int:
+        """Seats requests that wait for the slot's prompt, as far as there are seats and rows. Returns how many."""
+        (shard, index), prompt, rows = slot, self._prompts[slot], self.rows
+        queue = self._waiting.get(prompt)
         if not queue:
-            return
-        live = rows.live[slot.shard]
-        free_seats = np.setdiff1d(
-            range(self._shapes.seats), rows.seat[slot.shard][live & (rows.slot[slot.shard] == slot.index)]
-        )
-        for row, seat in zip(np.flatnonzero(~live)[: len(queue)], free_seats, strict=False):
+            return 0
+        sharing = rows.live[shard] & (rows.slot[shard] == index)
+        free_seats = np.setdiff1d(range(self._shapes.seats), rows.seat[shard][sharing])
+        places = list(zip(np.flatnonzero(~rows.live[shard]), free_seats, strict=False))[: len(queue)]
+        for row, seat in places:
             number, request = queue.popleft()
             key = np.random.SeedSequence([len(request.seed), *request.seed]).generate_state(2)
-            start = Running(slot.index, seat, key, request.max_tokens, 0, request.prompt[-1], True)
+            start = Running(index, seat, key, request.max_tokens, 0, request.prompt[-1], True)
             for column, value in zip(rows, start, strict=True):
-                column[slot.shard, row] = value
-            self.numbers[slot.shard, row] = number
+                column[shard, row] = value
+            self.numbers[shard, row] = number
         if not queue:
-            del self._waiting[slot.prompt]
+            del self._waiting[prompt]
+        return len(places)

@@ -71,6 +71,7 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
 
         runner, llm = self._sampler.model_runner, self._sampler.llm
         self._stop_strings = config.rollout_vllm_sampling_kwargs.get("stop") or []
+        self._feeder: Feeder = ServerFeeder(self._sampler._driver) if llm is None else SteppingFeeder(llm.llm_engine)
         if runner.enable_continue_decode:
             try:
                 vllm_fused.check(runner, self._stop_strings)
@@ -78,7 +79,6 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
                 self.close()
                 raise
             vllm_fused.keep_scheduled_counts(runner)
-        self._feeder: Feeder = ServerFeeder(self._sampler._driver) if llm is None else SteppingFeeder(llm.llm_engine)
         self._counter = PassCounter(self._feeder.engine, runner)
         engine = runner.model_config
         self._released = False
@@ -114,6 +114,7 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
 
     def close(self) -> None:
         """Also ends the scheduler processes of data-parallel sampling."""
+        self._feeder.close()
         self._sampler.stop()
         if self._sampler.llm is not None:
             self._sampler.llm.llm_engine.engine_core.shutdown()

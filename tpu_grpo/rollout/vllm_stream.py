@@ -74,7 +74,7 @@ class VllmStream(Stream):
                 orders[name] = {"prompt_token_ids": list(map(int, request.prompt))}, self._parameters(request)
             self._futures.update(zip(requests, self._feeder.submit(orders), strict=True))
         except Exception:  # vLLM refuses a request, such as one with an unknown token, after it took those before it
-            self.cancel(requests)
+            self._cancel(requests)
             raise
 
     def _advance(self) -> dict[int, Sample]:

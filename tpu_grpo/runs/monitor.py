@@ -73,7 +73,7 @@ class Monitor(contextlib.ExitStack):
         if kept < wanted:
             warnings["short"] = (
                 f"Dynamic sampling stopped at its cap of {len(groups)} tasks, and found {kept} of {wanted} groups "
-                "whose rewards differ. The step trained on what it had. If that goes on, raise rl.max_draw_factor, or "
+                "whose rewards differ, so the step is short of groups. If that goes on, raise rl.max_draw_factor, or "
                 "use tasks that the model solves only sometimes."
             )
         failed = [(group.task.id, episode.error) for group in groups for episode in group.episodes if episode.error]

@@ -140,7 +140,9 @@ def _load_hook(data: Data) -> TaskHook | None:
 
 
 def _warn_of_idle_settings(rl: RL, minibatches: int) -> None:
-    """All of these act on the ratio of the new policy to the old one."""
+    if rl.max_draw_factor != RL().max_draw_factor and not rl.dynamic_sampling:
+        terminal.warn("rl.max_draw_factor changes nothing without rl.dynamic_sampling=true.")
+    # All of these act on the ratio of the new policy to the old one.
     idle = [f"rl.{key}" for key in ("clip_low", "clip_high", "cispo_cap") if getattr(rl, key) != getattr(RL(), key)]
     same_as = {"cispo": "dapo", "gspo": "grpo"}.get(rl.loss)
     if same_as:

@@ -8,7 +8,6 @@ from tpu_grpo.records import Group
 _FIRST_RATE = 0.5
 _MARGIN = 2.0
 """Standard deviations. A task that is drawn late ends late, and the step would wait for that second tail."""
-_SCORINGS_A_BATCH = 4
 
 
 class Search:
@@ -42,11 +41,13 @@ class Search:
         return self.drawn - before
 
     def should_score(self) -> bool:
-        """Whether enough groups have finished to be worth a call of the rewards, or they might end the search."""
+        """Whether half a batch has finished, or all that was drawn, or groups that might end the search.
+
+        A call of the rewards may cost much the same whatever its size, so there should be few.
+        """
         unscored = self._scoring.union(self.finished)
-        unfinished = self.drawn - len(self._scored) - len(unscored)
-        enough = min(math.ceil(self._wanted / _SCORINGS_A_BATCH), unfinished)
-        return len(self.finished) >= enough or self._is_decided(hoped=unscored)
+        all_finished = len(self._scored) + len(unscored) == self.drawn
+        return 2 * len(self.finished) >= self._wanted or all_finished or self._is_decided(hoped=unscored)
 
     def take_finished(self) -> dict[int, Group]:
         """The groups to score now, in draw order."""
