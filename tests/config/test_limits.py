@@ -27,7 +27,8 @@ def aliases(first, form, levels):
 @pytest.mark.parametrize("key", WHOLE_NUMBERS)
 def test_every_count_has_a_limit_that_the_docs_state(key):
     limit = (SIZES | CEILINGS)[key]
-    with pytest.raises(InputError, match=f"{key}.* (above the limit of {limit:,}|exceeds rollout.max_completion)"):
+    another_key = "exceeds (rollout.max_completion|train.prompts_per_step)"  # which has that limit itself
+    with pytest.raises(InputError, match=f"{key}.* (above the limit of {limit:,}|{another_key})"):
         load_config("multi-turn", ["eval.holdout=1", f"{key}=1e15"])
     page = (SHIPPED.parent / "docs/configuration.md").read_text()
     assert re.search(rf"`{key}`.* \| {limit:,} \|", page)
@@ -39,10 +40,11 @@ def test_every_count_has_a_limit_that_the_docs_state(key):
         ("rl.num_generations=1e9", "rl.num_generations is 1,000,000,000, above the limit of 8,192"),
         ("rl.num_generations=8000 train.prompts_per_step=60000", "x rl.num_generations is 480,000,000, above"),
         ("train.prompts_per_step=60000 rollout.max_completion_tokens=1e6", r"max_completion_tokens\) is .* above"),
+        ("rl.dynamic_sampling=true rl.max_draw_factor=999 train.prompts_per_step=999", "max_draw_factor x .* above"),
         ("train.steps=" + "9" * 5000, "does not suit its type"),
         ("rewards.0.args" + ".a" * 600 + "=1", "deeper than the limit of 100"),
     ],
-    ids=["count", "episodes", "tokens", "digits", "deep key"],
+    ids=["count", "episodes", "tokens", "draws", "digits", "deep key"],
 )
 def test_absurd_settings_are_refused(settings, message):
     with pytest.raises(InputError, match=message):

@@ -116,5 +116,6 @@ def test_a_setting_of_the_ratio_warns_with_one_update_a_batch(capsys, setting):
 
 def test_no_shipped_config_has_an_idle_setting(capsys):
     for path in SHIPPED.glob("*.yaml"):
-        _warn_of_idle_settings(load_config(path.stem).rl)
+        config = load_config(path.stem)
+        _warn_of_idle_settings(config.rl, config.train.minibatches)
     assert capsys.readouterr().err == ""
