@@ -1,4 +1,4 @@
-"""The choices of dynamic sampling (Yu et al., 2025, section 3.2): how far to draw, when to score, and when to stop."""
+"""The choices of dynamic sampling (Yu et al., 2025): how far to draw, when to score, and when to stop."""
 
 import math
 from collections.abc import Collection, Mapping
