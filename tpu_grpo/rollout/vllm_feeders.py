@@ -46,10 +46,6 @@ class Feeder(abc.ABC):
     def clear_prefix_cache(self) -> None:
         """Raises RunError if vLLM refuses. Tunix ignores a refusal, and the next policy then reads stale KV."""
 
-    @abc.abstractmethod
-    def close(self) -> None:
-        """Ends what the feeder has started."""
-
     def _settle(self) -> None:
         """vLLM lets go of an ended request in its next step. Under async scheduling a batch is still in flight."""
         if self.engine.has_unfinished_requests():
@@ -76,6 +72,7 @@ class SteppingFeeder(Feeder):
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
+        # Never shut down: Tunix's learner closes the rollout when it ends, and its caller may still sample.
         self._thread = ThreadPoolExecutor(1, "vllm-step")
         self._futures: dict[str, Future] = {}
         self._failure: Exception | None = None
@@ -96,10 +93,6 @@ class SteppingFeeder(Feeder):
     def clear_prefix_cache(self) -> None:
         """Raises RunError if vLLM refuses."""
         self._call(self._clear_prefix_cache)
-
-    def close(self) -> None:
-        """Ends the thread, once its step is done."""
-        self._thread.shutdown()
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         def unless_failed() -> Any:
@@ -169,6 +162,3 @@ class ServerFeeder(Feeder):
         """Raises RunError if vLLM refuses."""
         with self._server._engine_lock:
             self._clear_prefix_cache()
-
-    def close(self) -> None:
-        """The server's thread is Tunix's, which stops it."""

@@ -114,7 +114,6 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
 
     def close(self) -> None:
         """Also ends the scheduler processes of data-parallel sampling."""
-        self._feeder.close()
         self._sampler.stop()
         if self._sampler.llm is not None:
             self._sampler.llm.llm_engine.engine_core.shutdown()
