@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from tpu_grpo.rollout import vllm_platform
 from tpu_grpo.system import extras
 
 ROOT = Path(__file__).parents[1]
@@ -78,5 +77,5 @@ def test_vllms_plugin_chooses_nothing_until_we_rehearse(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     (plugin,) = importlib.metadata.entry_points(group="vllm.platform_plugins", name="tpu_grpo")
     assert plugin.load()() is None
-    vllm_platform.rehearse()
+    plugin.rehearse()
     assert plugin.load()() == "vllm.platforms.tpu.TpuPlatform"

@@ -14,9 +14,9 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from tpu_grpo.models.loading import load_model as load_model
     from tpu_grpo.rewards.builtin import math_answer as math_answer
     from tpu_grpo.rollout.jax_rollout import JaxRollout as JaxRollout
-    from tpu_grpo.rollout.maxtext_rollout import MaskedMaxTextVllmRollout as MaskedMaxTextVllmRollout
     from tpu_grpo.rollout.padding import pad_logprobs as pad_logprobs
-    from tpu_grpo.rollout.vllm_rollout import MaskedVllmRollout as MaskedVllmRollout
+    from tpu_grpo.rollout.vllm.maxtext import MaskedMaxTextVllmRollout as MaskedMaxTextVllmRollout
+    from tpu_grpo.rollout.vllm.rollout import MaskedVllmRollout as MaskedVllmRollout
     from tpu_grpo.tasks.reading import read_tasks as read_tasks
     from tpu_grpo.trainer.api import GRPOTrainer as GRPOTrainer
     from tpu_grpo.update.advantages import group_advantages as group_advantages
@@ -28,8 +28,8 @@ _HOMES = {
     "GRPOTrainer": "trainer.api",
     "InputError": "errors",
     "JaxRollout": "rollout.jax_rollout",
-    "MaskedMaxTextVllmRollout": "rollout.maxtext_rollout",
-    "MaskedVllmRollout": "rollout.vllm_rollout",
+    "MaskedMaxTextVllmRollout": "rollout.vllm.maxtext",
+    "MaskedVllmRollout": "rollout.vllm.rollout",
     "RunError": "errors",
     "ShardedRLCluster": "cluster",
     "capture_stream": "agents.capture",

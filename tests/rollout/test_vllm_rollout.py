@@ -18,9 +18,9 @@ import tpu_grpo
 from tests import support, tiny
 from tpu_grpo import ShardedRLCluster, completion_logprobs, load_model
 from tpu_grpo.errors import InputError, RunError
-from tpu_grpo.rollout import vllm_cpu
 from tpu_grpo.rollout.padding import length_mask, pad_tokens
 from tpu_grpo.rollout.requests import Request, Sampling
+from tpu_grpo.rollout.vllm import cpu
 
 pytestmark = pytest.mark.full
 
@@ -225,9 +225,9 @@ def test_the_stock_learner_learns_to_stop_so_eos_gets_gradient(checkpoint, cls):
 
 
 def test_an_untested_vllm_is_refused_on_cpu(monkeypatch):
-    monkeypatch.setattr(vllm_cpu, "VLLM_VERSION", "0.30.0")
+    monkeypatch.setattr(cpu, "VLLM_VERSION", "0.30.0")
     with pytest.raises(InputError, match=r"tested with vllm-tpu 0\.30\.0 only, not 0\.31\.0"):
-        vllm_cpu.patch_if_on_cpu()
+        cpu.patch_if_on_cpu()
 
 
 def test_the_private_names_that_we_use_or_patch(cluster):

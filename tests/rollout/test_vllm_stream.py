@@ -19,9 +19,9 @@ from tpu_grpo.config.schema import Episodes, Rollout
 from tpu_grpo.episodes.collector import Collector
 from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.records import Task
-from tpu_grpo.rollout import vllm_fused
 from tpu_grpo.rollout.requests import Request, Sampling
 from tpu_grpo.rollout.stream import Demand, Usage
+from tpu_grpo.rollout.vllm import fused
 from tpu_grpo.tasks.preparing import ReadyTask
 from tpu_grpo.tasks.prompts import PromptBuilder
 
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.full
 
 CONTEXT, ROWS, PAGE = 64, 8, 16
 STOPS = [tiny.EOS, tiny.END_OF_TURN]
-FUSED = {"rollout_vllm_additional_config": vllm_fused.ADDITIONAL_CONFIG}
+FUSED = {"rollout_vllm_additional_config": fused.ADDITIONAL_CONFIG}
 ENGINES = {
     # A replica's pool holds 8 rows of 32 tokens, so vLLM must also evict samples and read them again.
     "fused": FUSED | {"rollout_vllm_kwargs": {"num_gpu_blocks_override": 17}},
@@ -161,7 +161,7 @@ def test_samples_are_exact_with_refill_late_requests_cancels_and_a_sync(rollout,
             assert not np.isin(sample.tokens[:-1], STOPS).any()
             assert sample.has_stop_token == (sample.stop_reason == "stop")
             assert sample.has_stop_token or len(sample.tokens) == request.max_tokens
-            if (len(sample.tokens) - 1) % vllm_fused.PASSES:
+            if (len(sample.tokens) - 1) % fused.PASSES:
                 ends_inside_a_call.add(sample.stop_reason)
         assert ends_inside_a_call == {"stop", "length"}
 
@@ -413,8 +413,8 @@ def test_what_makes_the_fused_loop_inexact_is_refused(start, changes, message):
 
 
 def test_the_fused_loop_does_misread_a_prompt_that_gets_one_token_a_step(start, model, monkeypatch):
-    """If an upgrade makes this fail, vllm_fused.check need no longer refuse that budget."""
-    monkeypatch.setattr(vllm_fused, "check", lambda runner, stop_strings: None)
+    """If an upgrade makes this fail, fused.check need no longer refuse that budget."""
+    monkeypatch.setattr(fused, "check", lambda runner, stop_strings: None)
     requests = [Request([5 + i], 30) for i in range(ROWS - 1)] + [Request(list(range(10, 30)), 4)]
     rollout = start(**FUSED, rollout_vllm_max_num_batched_tokens=ROWS)
     with contextlib.closing(rollout), never_stopping(rollout):
@@ -429,7 +429,7 @@ def test_the_private_names_that_the_stream_relies_on(rollout):
     from tunix.generate.vllm_async_driver import VLLMInProcessDriver
 
     runner, core = rollout._sampler.model_runner, rollout._sampler.llm.llm_engine.engine_core.engine_core
-    assert (runner.enable_continue_decode, runner.static_max_decode_steps) == (True, vllm_fused.PASSES)
+    assert (runner.enable_continue_decode, runner.static_max_decode_steps) == (True, fused.PASSES)
     assert (runner.dp_size, runner.num_reqs_paddings_per_dp, runner.block_size) == (2, [4, 8], PAGE)
     assert runner.max_num_reqs == 2 * ROWS, "max_num_seqs is a replica's"
     assert runner.eos_token_id == ()

@@ -1,1 +1,1 @@
-"""Sampling: the JAX and vLLM engines behind one interface, grammars, and the weight sync to vLLM."""
+"""Sampling: the JAX and vLLM engines behind one interface, and grammars."""

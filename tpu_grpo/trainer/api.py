@@ -11,7 +11,7 @@ from typing import Any
 
 from tpu_grpo.config.schema import Config
 from tpu_grpo.errors import InputError, memory_explained
-from tpu_grpo.rollout import vllm_install
+from tpu_grpo.rollout.vllm import install
 from tpu_grpo.runs.dashboards import require_wandb
 from tpu_grpo.runs.folder import RunFolder, check_adapters, claim
 from tpu_grpo.runs.monitor import Callback
@@ -126,7 +126,7 @@ def _prepare_host(config: Config) -> None:
         )
     if config.rollout.engine == "vllm":
         quiet.quiet_vllm()
-        vllm_install.prepare()
+        install.prepare()
     if config.model.maxtext:
         extras.require_maxtext()
     devices.stay_offline()

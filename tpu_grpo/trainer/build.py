@@ -160,11 +160,11 @@ def rollout_engine(config: Config, architecture: Architecture, mesh: Mesh) -> tu
         if config.episode.played:  # each row holds a whole conversation, so an evaluation gets no more than a step
             rows = min(rows, math.ceil(config.most_draws / dp) * config.rl.num_generations)
         return functools.partial(JaxRollout, max_concurrent=rows), settings
-    from tpu_grpo.rollout import vllm_fused
-    from tpu_grpo.rollout.vllm_rollout import MaskedVllmRollout
+    from tpu_grpo.rollout.vllm import fused
+    from tpu_grpo.rollout.vllm.rollout import MaskedVllmRollout
 
-    fused = rollout.fused_decode and not rollout.constrained  # a grammar's mask comes from the host, between tokens
-    # Beyond a token for each row, the fused loop needs room for a part of a prompt. See vllm_fused.check.
+    is_fused = rollout.fused_decode and not rollout.constrained  # a grammar's mask comes from the host, between tokens
+    # Beyond a token for each row, the fused loop needs room for a part of a prompt. See fused.check.
     step_tokens = max(2 * rollout.max_concurrent, min(_PREFILL_TOKENS, rollout.total_tokens))
     return MaskedVllmRollout, dataclasses.replace(
         settings,
@@ -175,7 +175,7 @@ def rollout_engine(config: Config, architecture: Architecture, mesh: Mesh) -> tu
         rollout_vllm_max_num_seqs=rollout.max_concurrent,
         rollout_vllm_max_num_batched_tokens=step_tokens,
         rollout_vllm_async_scheduling=False,
-        rollout_vllm_additional_config=dict(vllm_fused.ADDITIONAL_CONFIG) if fused else None,
+        rollout_vllm_additional_config=dict(fused.ADDITIONAL_CONFIG) if is_fused else None,
     )
 
 

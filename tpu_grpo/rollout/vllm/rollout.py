@@ -21,17 +21,17 @@ from tpu_grpo.models.architecture import as_list
 from tpu_grpo.models.decoder import flatten
 from tpu_grpo.models.loading import architecture_of
 from tpu_grpo.models.maxtext import HEAD as MAXTEXT_HEAD
-from tpu_grpo.rollout import vllm_cpu, vllm_fused, vllm_install
 from tpu_grpo.rollout.contract import MaskedRollout
 from tpu_grpo.rollout.requests import Request, Sampling
 from tpu_grpo.rollout.stream import Demand, Stream
-from tpu_grpo.rollout.vllm_early_ends import EarlyEnds
-from tpu_grpo.rollout.vllm_feeders import Feeder, ServerFeeder, SteppingFeeder
-from tpu_grpo.rollout.vllm_grammar import RunnerGrammars
-from tpu_grpo.rollout.vllm_stream import PassCounter, VllmStream
-from tpu_grpo.rollout.weight_sync import WeightMap
+from tpu_grpo.rollout.vllm import cpu, fused, install
+from tpu_grpo.rollout.vllm.early_ends import EarlyEnds
+from tpu_grpo.rollout.vllm.feeders import Feeder, ServerFeeder, SteppingFeeder
+from tpu_grpo.rollout.vllm.grammar import RunnerGrammars
+from tpu_grpo.rollout.vllm.stream import PassCounter, VllmStream
+from tpu_grpo.rollout.vllm.weight_sync import WeightMap
 
-vllm_install.prepare()  # importing vLLM queries a cloud metadata server unless this comes first
+install.prepare()  # importing vLLM queries a cloud metadata server unless this comes first
 
 from tunix.rl.rollout.vllm_rollout import VllmRollout  # noqa: E402
 from vllm.sampling_params import RequestOutputKind, SamplingParams  # noqa: E402
@@ -64,10 +64,10 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
         config = _exact_config(rollout_config, model)
         needed = max(config.kv_cache_size, config.max_prompt_length + config.max_tokens_to_generate)
         context = getattr(cache_config_or_size, "cache_size", cache_config_or_size) or needed
-        vllm_cpu.patch_if_on_cpu()
+        cpu.patch_if_on_cpu()
         # Under async scheduling, data-parallel vLLM would hold a lone request for up to 30 s, to batch it with others.
         os.environ.setdefault("DP_SCHED_BATCH_PREFILL", "0")
-        with vllm_fused.whole_calls():
+        with fused.whole_calls():
             self._start_engine(model, tokenizer, context, mesh, config)
 
         runner, llm = self._sampler.model_runner, self._sampler.llm
@@ -75,11 +75,11 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
         self._feeder: Feeder = ServerFeeder(self._sampler._driver) if llm is None else SteppingFeeder(llm.llm_engine)
         if runner.enable_continue_decode:
             try:
-                vllm_fused.check(runner, self._stop_strings)
+                fused.check(runner, self._stop_strings)
             except InputError:
                 self.close()
                 raise
-            vllm_fused.keep_scheduled_counts(runner)
+            fused.keep_scheduled_counts(runner)
         self._counter = PassCounter(self._feeder.engine, runner)
         self._early_ends = EarlyEnds(self._feeder.engine)
         engine = runner.model_config

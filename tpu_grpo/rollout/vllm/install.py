@@ -1,6 +1,6 @@
 """What must happen before vLLM is imported."""
 
-from tpu_grpo.rollout import vllm_platform
+from tpu_grpo.rollout.vllm import plugin
 from tpu_grpo.system import devices, extras
 
 
@@ -10,4 +10,4 @@ def prepare() -> None:
     devices.require_libtpu()
     devices.stay_offline(vllm=True)
     if not devices.uses_tpu():
-        vllm_platform.rehearse()
+        plugin.rehearse()

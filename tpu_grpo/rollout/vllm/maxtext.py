@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from tunix.rl.rollout.base_rollout import CacheConfig, RolloutConfig
 
-from tpu_grpo.rollout.vllm_rollout import MaskedVllmRollout
+from tpu_grpo.rollout.vllm.rollout import MaskedVllmRollout
 
 # isort: split
 from maxtext.integration.vllm.maxtext_vllm_rollout import MaxTextVllmRollout  # imports vLLM, so it comes second
