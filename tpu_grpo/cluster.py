@@ -114,6 +114,8 @@ class ShardedRLCluster(RLCluster):
         # Tunix's learners never sync a sampler that shares the actor, which leaves the old policy at step 0.
         if self._weight_placement is WeightPlacement.SHARED and not self.cluster_config.offload_to_cpu:
             self._anchor_actor()
+        if isinstance(self.rollout, MaskedRollout):
+            self.rollout.step = int(self.global_steps)
         return super().generate(*args, **kwargs)
 
     def update_actor(self, *args: Any, **kwargs: Any) -> None:

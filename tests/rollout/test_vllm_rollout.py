@@ -20,7 +20,7 @@ from tpu_grpo import ShardedRLCluster, completion_logprobs, load_model
 from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.rollout.padding import length_mask, pad_tokens
 from tpu_grpo.rollout.requests import Request, Sampling
-from tpu_grpo.rollout.vllm import cpu
+from tpu_grpo.system import devices, extras
 
 pytestmark = pytest.mark.full
 
@@ -224,10 +224,13 @@ def test_the_stock_learner_learns_to_stop_so_eos_gets_gradient(checkpoint, cls):
     assert eos[0, 0] > others.max() + 1, "a masked EOS would fare no better than a token that was never sampled"
 
 
-def test_an_untested_vllm_is_refused_on_cpu(monkeypatch):
-    monkeypatch.setattr(cpu, "VLLM_VERSION", "0.30.0")
+@pytest.mark.parametrize("on_a_tpu", [False, True])
+def test_an_untested_vllm_is_refused_before_anything_is_patched(checkpoint, monkeypatch, on_a_tpu):
+    rollout, loaded = tpu_grpo.MaskedVllmRollout, load_model(checkpoint("qwen3"))
+    monkeypatch.setattr(extras, "VLLM_VERSION", "0.30.0")
+    monkeypatch.setattr(devices, "uses_tpu", lambda: on_a_tpu)
     with pytest.raises(InputError, match=r"tested with vllm-tpu 0\.30\.0 only, not 0\.31\.0"):
-        cpu.patch_if_on_cpu()
+        rollout(*loaded, 280, support.mesh(), settings(checkpoint("qwen3")))
 
 
 def test_the_private_names_that_we_use_or_patch(cluster):

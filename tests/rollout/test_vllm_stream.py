@@ -99,7 +99,8 @@ def mixed(count, seed=0):
     requests = []
     for i in range(count):
         prompt = random.integers(3, 100, 1 + i % 24).tolist()
-        requests.append(Request(prompt, CONTEXT - len(prompt) if i % 4 == 0 else int(random.integers(1, 40))))
+        limit = CONTEXT - len(prompt) if i % 4 == 0 else int(random.integers(1, 40))
+        requests.append(Request(prompt, limit, (seed, i)))
     return requests
 
 
@@ -240,7 +241,7 @@ def test_the_next_turn_reads_sound_kv_from_a_sample_that_stopped_inside_a_fused_
     random = np.random.default_rng(0)
     firsts, seconds = [], []
     while len(seconds) < 3:
-        requests = [Request(random.integers(3, 100, PAGE - 1).tolist(), 2) for _ in range(2 * ROWS)]
+        requests = [Request(ids, 2, tuple(ids)) for ids in random.integers(3, 100, (2 * ROWS, PAGE - 1)).tolist()]
         for request, sample in zip(requests, rollout.sample(requests, Sampling(2.0)), strict=True):
             if sample.tokens.tolist()[1:] == [tiny.EOS]:
                 firsts.append(Request([*request.prompt, *sample.tokens, 5], 4))
@@ -278,7 +279,7 @@ def test_usage_is_what_the_runner_computed(rollout, monkeypatch):
     monkeypatch.setattr(tpu_runner, "continue_decode", fused_spy)
     monkeypatch.setattr(runner, "sample_tokens", spy)
     with rollout.stream(Sampling(), DEMAND) as stream:
-        stream.add({i: Request([5 + i, 6], 2 + i % 25) for i in range(40)})
+        stream.add({i: Request([5 + i, 6], 2 + i % 25, (i,)) for i in range(40)})
         samples = stream.drain()
     live_rows = sum(len(sample.tokens) for sample in samples.values())
     assert stream.usage == Usage(len(passes), live_rows, sum(passes))
@@ -290,7 +291,7 @@ def test_a_stop_does_not_end_the_fused_call_of_the_others(rollout):
     with never_stopping(rollout), rollout.stream(Sampling(2.0), DEMAND) as stream:
         steps, eos_inside_a_call = 0, 0
         while eos_inside_a_call < 3:
-            stream.add({steps + i: Request([5 + i, 6], 9) for i in range(ROWS)})
+            stream.add({steps + i: Request([5 + i, 6], 9, (steps, i)) for i in range(ROWS)})
             assert not stream.advance()
             samples = stream.advance()
             assert len(samples) == ROWS
@@ -433,9 +434,9 @@ def test_the_private_names_that_the_stream_relies_on(rollout):
     assert (runner.dp_size, runner.num_reqs_paddings_per_dp, runner.block_size) == (2, [4, 8], PAGE)
     assert runner.max_num_reqs == 2 * ROWS, "max_num_seqs is a replica's"
     assert runner.eos_token_id == ()
-    assert "runner_utils.get_eos_token_id(" in inspect.getsource(tpu_runner)
+    assert "eos_token_id=self.eos_token_id," in inspect.getsource(tpu_runner)
     assert "get_step_fn_compiler_options()" in inspect.getsource(decode_loop)
-    assert "envs.DP_SCHED_BATCH_PREFILL\n" in inspect.getsource(dp_scheduler)
+    assert "if self._batch_prefills:" in inspect.getsource(dp_scheduler)
     assert "assigned_dp_rank" in dp_scheduler.DPSchedulerOutput.__annotations__
     assert "self.scheduler.update_from_output(" in inspect.getsource(type(core).step)
     assert core.batch_queue is None

@@ -1,6 +1,7 @@
 """The Tunix-facing half of both rollouts: `generate`, `get_per_token_logps` and `pad_id`, on a stream."""
 
 import abc
+import collections
 import contextlib
 import itertools
 import logging
@@ -39,6 +40,8 @@ class MaskedRollout(abc.ABC):
     """How many weight syncs there have been."""
     truncated_prompts: int
     """How many prompts `generate` has cut to their last `max_prompt_length` tokens."""
+    step: int
+    """The learner's step, which `ShardedRLCluster` sets so that a resumed run does not draw the first steps' noise."""
 
     def _start(self, tokenizer: Any, config: RolloutConfig, model_stop_ids: Iterable[int], context: int) -> None:
         self._context = context
@@ -52,9 +55,9 @@ class MaskedRollout(abc.ABC):
         self._training = sampling_of(config)
         if self._training.truncates:
             _log.warning("Do not train on this rollout config: %s", TRUNCATED_SAMPLING)
-        self._calls = itertools.count()
+        self._calls: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)  # of `generate`, by step
         self._streams: set[Stream] = set()
-        self.policy_version = self.truncated_prompts = 0
+        self.policy_version = self.truncated_prompts = self.step = 0
 
     @contextlib.contextmanager
     def _syncing(self) -> Iterator[None]:
@@ -115,7 +118,8 @@ class MaskedRollout(abc.ABC):
             _log.warning("%d prompts were cut to their last %d tokens (max_prompt_length).", too_long, width)
         rows = [np.asarray(ids, np.int32)[-width:].tolist() for ids in prompt_token_ids]
 
-        seed = (*_seed_words(rollout_config.seed), next(self._calls))
+        step = self.step
+        seed = (*_seed_words(rollout_config.seed), step, next(self._calls[step]))
         sampling = sampling_of(rollout_config)
         limit = rollout_config.max_tokens_to_generate
         samples = self.sample([Request(row, limit, (*seed, i)) for i, row in enumerate(rows)], sampling)

@@ -17,7 +17,7 @@ from tpu_grpo.config.schema import SAMPLER_COPY_LIMIT
 from tpu_grpo.models import softmax
 from tpu_grpo.models.decoder import EMBEDDING, FINAL_NORM, Decoder, Params, Trunk, matmul, stack_layers
 from tpu_grpo.models.sharding import FSDP, TP, ceil_div, constrain, pad_to_multiple
-from tpu_grpo.rollout.choice import choose, restrict
+from tpu_grpo.rollout.choice import choose, restrict, token_key
 from tpu_grpo.rollout.kv_cache import Cache
 
 _PREFILL_CHUNK = 128
@@ -224,8 +224,7 @@ class Decoding:
         """The rows with one more token each, and its logprob. The token's index picks its random numbers."""
 
         def draw(key: Array, index: Array, logits: Array) -> tuple[Array, Array]:
-            key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), index)
-            return choose(key, logits, temperature, self.top_k, self.top_p)
+            return choose(token_key(key, index), logits, temperature, self.top_k, self.top_p)
 
         token, logprob = jax.vmap(jax.vmap(draw))(rows.key, rows.length, logits)
         length = rows.length + rows.live

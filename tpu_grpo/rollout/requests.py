@@ -34,12 +34,18 @@ class Request:
     prompt: Sequence[int]
     max_tokens: int
     seed: tuple[int, ...] = ()
-    """Fixes the request's random stream, whatever it is batched with. vLLM cannot honour it."""
+    """Fixes the request's random stream, whatever it is batched with."""
     group: int = 0
-    """The number of its group, or of its conversation, by which the JAX sampler finds the last turn's KV."""
+    """The number of its group, or of its conversation, by which a sampler finds the KV that it shares."""
     grammar: Grammar | None = None
     can_end: CanEnd | None = None
     """The sampler asks it every few tokens, and ends the reply if so."""
+
+    @property
+    def key(self) -> tuple[int, int]:
+        """The seed as the two words of a JAX key."""
+        first, second = np.random.SeedSequence([len(self.seed), *self.seed]).generate_state(2).tolist()
+        return first, second
 
 
 @dataclass(frozen=True, eq=False)

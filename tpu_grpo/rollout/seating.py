@@ -150,8 +150,7 @@ class Seating:
         places = list(zip(np.flatnonzero(~rows.live[shard]), free_seats, strict=False))[: len(queue)]
         for row, seat in places:
             number, request = queue.popleft()
-            key = np.random.SeedSequence([len(request.seed), *request.seed]).generate_state(2)
-            start = Running(index, seat, key, request.max_tokens, 0, request.prompt[-1], True)
+            start = Running(index, seat, request.key, request.max_tokens, 0, request.prompt[-1], True)
             for column, value in zip(rows, start, strict=True):
                 column[shard, row] = value
             self.numbers[shard, row] = number

@@ -14,7 +14,7 @@ from tpu_grpo.rollout.requests import Request, Sample, Sampling, check_requests
 
 @dataclass(frozen=True)
 class Demand:
-    """The most that a stream will be asked for. The JAX sampler fixes its shapes by it, and vLLM needs none of it."""
+    """The most that a stream will be asked for. The JAX sampler fixes its shapes by it."""
 
     groups: int
     """How many prompts may be wanted at once."""
@@ -28,6 +28,10 @@ class Demand:
     """Whether a prompt may continue an earlier request and its sample."""
     timed: bool = False
     """Whether each sample is awaited, and the clock decides when requests come. No sample may depend on that."""
+
+    def group_of(self, request: Request) -> int:
+        """The number of the request's group. A group's conversations have consecutive numbers."""
+        return request.group // self.group_size if self.conversations else request.group
 
     @staticmethod
     def of(requests: Sequence[Request]) -> "Demand":

@@ -4,7 +4,6 @@ Only the attention kernel is replaced. The scheduler, the models, the cache layo
 """
 
 import functools
-import importlib.metadata
 import os
 from collections.abc import Callable
 from typing import Any
@@ -15,23 +14,14 @@ import numpy as np
 
 from tpu_grpo.errors import InputError
 from tpu_grpo.models import softmax
-from tpu_grpo.system.extras import VLLM_VERSION, install_command
 
 _MAX_POOL_BYTES = 1 << 30
 
 
 def patch_if_on_cpu() -> None:
-    """Does nothing on an accelerator. On a CPU it refuses a vLLM that the patches are not tested with."""
-    if jax.default_backend() != "cpu":
-        return
-    for package in ("vllm-tpu", "tpu-inference"):
-        version = importlib.metadata.version(package)
-        if version != VLLM_VERSION:
-            raise InputError(
-                f"Running vLLM on CPU patches its internals, and is tested with {package} {VLLM_VERSION} only, "
-                f"not {version}. Install that with:\n  {install_command()}"
-            )
-    _patch()
+    """Does nothing on an accelerator. On a CPU it holds for every engine of the process, since none runs without it."""
+    if jax.default_backend() == "cpu":
+        _patch()
 
 
 @functools.cache
@@ -39,7 +29,7 @@ def _patch() -> None:
     os.environ.setdefault("SKIP_JAX_PRECOMPILE", "1")
     import vllm.platforms
 
-    if not vllm.platforms.current_platform.is_tpu():  # resolving it first also avoids an import cycle
+    if not vllm.platforms.current_platform.is_tpu():
         raise InputError(
             "vLLM has not taken its TPU platform, which it needs to run on a CPU. Import MaskedVllmRollout before "
             "anything imports vLLM, and leave VLLM_PLUGINS unset. tpu_grpo must be installed, since vLLM finds its "
@@ -79,7 +69,11 @@ def _pool_bytes(worker: Any) -> int:
 
 
 def _paged_attention(merge_kv: Callable, *, interleaved: bool) -> Callable:
-    """The kernel's contract in plain JAX: store the new keys and values in their pages, then attend."""
+    """The kernel's contract in plain JAX: store the new keys and values in their pages, then attend.
+
+    The kernel starts to read one sequence's pages before it has written another's. So here a page that another
+    sequence writes in the same call reads as NaN.
+    """
 
     def attend(
         q: jax.Array,
@@ -108,10 +102,15 @@ def _paged_attention(merge_kv: Callable, *, interleaved: bool) -> Callable:
         position = jnp.where(real, kv_lens[owner] - cu_q_lens[owner + 1] + index, 0)
         page = jnp.where(real, pages[owner, position // page_size], num_pages)
         cache = cache.at[page, position % page_size].set(merge_kv(k, v).astype(cache.dtype), mode="drop")
+        first_writer = jnp.full(num_pages, len(kv_lens)).at[page].min(owner, mode="drop")
+        last_writer = jnp.full(num_pages, -1).at[page].max(owner, mode="drop")
 
         def one_token(inputs: tuple[jax.Array, ...]) -> jax.Array:
             query, owner, position = inputs
-            stored = cache[pages[owner]].reshape(pages.shape[1] * page_size, -1, cache.shape[-1])
+            own_pages = pages[owner]
+            racing = (first_writer[own_pages] < owner) | (last_writer[own_pages] > owner)
+            stored = cache[own_pages].reshape(len(own_pages), page_size, -1, cache.shape[-1])
+            stored = jnp.where(racing[:, None, None, None], jnp.nan, stored).reshape(-1, *stored.shape[2:])
             visible = jnp.arange(len(stored)) <= position
             stored = jnp.where(visible[:, None, None], stored, 0).astype(jnp.float32)
             if interleaved:

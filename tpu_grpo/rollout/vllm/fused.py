@@ -1,7 +1,6 @@
-"""vllm-tpu's fused decode loop, which samples several tokens without the host, and what it needs to be exact."""
+"""vllm-tpu's fused decode loop, which samples several tokens without the host, and when it is not exact."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tpu_grpo.errors import InputError
@@ -11,44 +10,6 @@ PASSES = 8
 
 ADDITIONAL_CONFIG = {"enable_continue_decode": True, "max_decode_steps": PASSES}
 """What turns the loop on."""
-
-
-@contextlib.contextmanager
-def whole_calls() -> Iterator[None]:
-    """An engine that starts inside this block decodes past stop tokens until its fused call ends. The host cuts there.
-
-    vllm-tpu 0.31.0 leaves the loop as soon as any row stops, which in a large batch is after nearly every pass.
-    Its own remedy, CONTINUE_DECODE_EOS_CHECK_INTERVAL, makes a stopped row overwrite its last KV with a pad token's,
-    and the prefix cache then serves that to the conversation's next turn.
-    """
-    import vllm.platforms
-
-    _ = vllm.platforms.current_platform  # resolving it first avoids an import cycle
-    from tpu_inference.runner import utils
-
-    original = utils.get_eos_token_id
-    utils.get_eos_token_id = lambda model_config: ()
-    try:
-        yield
-    finally:
-        utils.get_eos_token_id = original
-
-
-def keep_scheduled_counts(runner: Any) -> None:
-    """Keeps a fused call from changing the scheduler's record of how many tokens it asked for.
-
-    vllm-tpu 0.31.0 writes there how many it sampled. The scheduler's count of tokens in flight then goes below zero,
-    and a request that is evicted from a full pool waits for them for ever.
-    """
-    execute_model = runner.execute_model
-
-    def execute(scheduled: Any, *arguments: Any, **options: Any) -> Any:
-        counts = dict(scheduled.num_scheduled_tokens)
-        output = execute_model(scheduled, *arguments, **options)
-        scheduled.num_scheduled_tokens.update(counts)
-        return output
-
-    runner.execute_model = execute
 
 
 def check(runner: Any, stop_strings: Sequence[str]) -> None:

@@ -14,8 +14,7 @@ import numpy as np
 from tpu_grpo.errors import InputError
 from tpu_grpo.rollout.choice import restrict
 from tpu_grpo.rollout.grammar import Bitmask, Cursor, Grammar
-
-_KEY = "tpu_grpo_grammar"
+from tpu_grpo.rollout.vllm.notes import notes_of
 
 
 class RunnerGrammars:
@@ -32,11 +31,11 @@ class RunnerGrammars:
         self._cursors: dict[str, Cursor] = {}
         runner.sample_tokens = self._masked
 
-    def extra_args(self, grammar: Grammar) -> dict[str, int]:
-        """For a request's SamplingParams, which are pickled on their way and so cannot hold the grammar."""
+    def number(self, grammar: Grammar) -> int:
+        """What stands for the grammar in a request's notes."""
         if grammar not in self._grammars:
             self._grammars.append(grammar)
-        return {_KEY: self._grammars.index(grammar)}
+        return self._grammars.index(grammar)
 
     def _masked(self, grammar_output: Any) -> Any:
         state = self._runner.execute_model_state
@@ -55,8 +54,7 @@ class RunnerGrammars:
         cursors, masks = {}, {}
         for request_id, index in self._runner.input_batch.req_id_to_index.items():
             request = self._runner.requests[request_id]
-            extra_args = request.sampling_params.extra_args or {}
-            number = extra_args.get(_KEY)
+            number = notes_of(request).grammar
             if number is None:
                 continue
             cursor = self._cursors.get(request_id) or self._grammars[number].cursor()

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import os
 from typing import Any
 
 import jax
@@ -24,11 +23,13 @@ from tpu_grpo.models.maxtext import HEAD as MAXTEXT_HEAD
 from tpu_grpo.rollout.contract import MaskedRollout
 from tpu_grpo.rollout.requests import Request, Sampling
 from tpu_grpo.rollout.stream import Demand, Stream
-from tpu_grpo.rollout.vllm import cpu, fused, install
+from tpu_grpo.rollout.vllm import fused, install
 from tpu_grpo.rollout.vllm.early_ends import EarlyEnds
 from tpu_grpo.rollout.vllm.feeders import Feeder, ServerFeeder, SteppingFeeder
 from tpu_grpo.rollout.vllm.grammar import RunnerGrammars
+from tpu_grpo.rollout.vllm.notes import Notes
 from tpu_grpo.rollout.vllm.stream import PassCounter, VllmStream
+from tpu_grpo.rollout.vllm.warm_up import warm_up
 from tpu_grpo.rollout.vllm.weight_sync import WeightMap
 
 install.prepare()  # importing vLLM queries a cloud metadata server unless this comes first
@@ -64,10 +65,7 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
         config = _exact_config(rollout_config, model)
         needed = max(config.kv_cache_size, config.max_prompt_length + config.max_tokens_to_generate)
         context = getattr(cache_config_or_size, "cache_size", cache_config_or_size) or needed
-        cpu.patch_if_on_cpu()
-        # Under async scheduling, data-parallel vLLM would hold a lone request for up to 30 s, to batch it with others.
-        os.environ.setdefault("DP_SCHED_BATCH_PREFILL", "0")
-        with fused.whole_calls():
+        with install.our_engine():
             self._start_engine(model, tokenizer, context, mesh, config)
 
         runner, llm = self._sampler.model_runner, self._sampler.llm
@@ -79,7 +77,6 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
             except InputError:
                 self.close()
                 raise
-            fused.keep_scheduled_counts(runner)
         self._counter = PassCounter(self._feeder.engine, runner)
         self._early_ends = EarlyEnds(self._feeder.engine)
         engine = runner.model_config
@@ -95,6 +92,8 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
         self._weight_map = WeightMap(self._sampler.transformer_state, config.rollout_mapping_config, engine)
         self.update_params(nnx.state(model, nnx.Param))
         self.policy_version = 0
+        if _precompiles(rollout_config):
+            warm_up(runner, functools.partial(self.sample, sampling=self._training))
 
     def update_params(self, params: Any, filter_types: tuple[Any, ...] | None = None) -> None:
         """Clears the engine's prefix cache, checks every tensor, and then gives the engine copies."""
@@ -128,16 +127,19 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
         if self._released:
             raise RunError("vLLM gave up its weights for training. Sync the weights before sampling again.")
         self.restore_after_training()
-        parameters = functools.partial(self._parameters, sampling=sampling)
+
+        def parameters(request: Request) -> SamplingParams:
+            return self._parameters(dataclasses.replace(request, group=demand.group_of(request)), sampling)
+
         return VllmStream(self._feeder, self._counter, self._early_ends, parameters, self._stop_ids)
 
     def _parameters(self, request: Request, sampling: Sampling) -> SamplingParams:
-        """All explicit: vLLM would fill the rest from generation_config.json. It raises on a request's seed."""
-        extra_args = None
+        """All explicit: vLLM would fill the rest from generation_config.json. It raises on a `seed`."""
+        grammar = None
         if request.grammar:
             if self._grammars is None:
                 self._grammars = RunnerGrammars(self._sampler.model_runner)
-            extra_args = self._grammars.extra_args(request.grammar)
+            grammar = self._grammars.number(request.grammar)
         return SamplingParams(
             n=1,
             temperature=sampling.temperature,
@@ -155,7 +157,7 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
             detokenize=bool(self._stop_strings),
             logprobs=1,
             output_kind=RequestOutputKind.FINAL_ONLY,
-            extra_args=extra_args,
+            extra_args=Notes(request.key, request.group, grammar).as_extra_args(),
         )
 
 
@@ -178,7 +180,9 @@ def _exact_config(config: RolloutConfig, model: Any) -> RolloutConfig:
     elif isinstance(model, Qwen2 | Qwen3) and flatten(model)["final_norm.w"].dtype == model.config.dtype == np.float32:
         defaults["dtype"] = "float32"
     # Raw logprobs would ignore the temperature.
-    exact = {"logprobs_mode": "processed_logprobs", "max_logprobs": 1}
+    exact: dict[str, Any] = {"logprobs_mode": "processed_logprobs", "max_logprobs": 1}
+    if not config.rollout_vllm_kwargs.get("speculative_config"):
+        exact["enforce_eager"] = True  # on a TPU that only skips the engine's precompilation, which ours replaces
     exact["hf_overrides"] = config.rollout_vllm_kwargs.get("hf_overrides") or _with_text_config
     return dataclasses.replace(
         config,
@@ -186,6 +190,14 @@ def _exact_config(config: RolloutConfig, model: Any) -> RolloutConfig:
         rollout_mapping_config=_with_head(MappingConfig.build(config.rollout_mapping_config, model, "vllm_jax")),
         rollout_vllm_kwargs=defaults | config.rollout_vllm_kwargs | exact,
     )
+
+
+def _precompiles(config: RolloutConfig) -> bool:
+    """Whether we do. Either of vLLM's own two switches turns it off, and a rehearsal on a CPU sets the first."""
+    from tpu_inference import envs
+
+    options = config.rollout_vllm_kwargs
+    return not (envs.SKIP_JAX_PRECOMPILE or options.get("enforce_eager") or options.get("speculative_config"))
 
 
 def _with_head(mapping: MappingConfig) -> MappingConfig:

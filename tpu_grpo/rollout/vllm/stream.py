@@ -50,7 +50,7 @@ class PassCounter:
 
 
 class VllmStream(Stream):
-    """`parameters` gives a request's SamplingParams. vLLM takes no request's seed."""
+    """`parameters` gives a request's SamplingParams."""
 
     def __init__(
         self,
