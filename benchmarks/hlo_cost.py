@@ -1,4 +1,4 @@
-"""What one run of a compiled program costs a v5e chip: the compiler's estimate of its time, and the bytes it sends.
+"""What one run of a compiled program costs a v5e chip: the compiler's estimate of its time, and the bytes it moves.
 
 The estimates have not been checked against a chip. Kernels, gathers, scatters, sorts and collectives carry none.
 """
@@ -18,6 +18,8 @@ SEND_BYTES_A_SECOND = 2 * 45e9
 """A ring sends on two of the chip's links."""
 
 _COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
+_SLICES = ("dynamic-slice", "gather", "slice")
+_READ_NOTHING = ("bitcast", "constant", "get-tuple-element", "opt-barrier", "parameter", "tuple")
 _NO_ESTIMATE = 2**62  # the compiler writes a number near the largest int64 when it has none
 
 
@@ -28,6 +30,7 @@ class Cost:
     cycles: int = 0
     sent_bytes: float = 0
     blocking_bytes: float = 0  # those of `sent_bytes` in synchronous collectives, during which the chip only waits
+    read_bytes: float = 0  # from memory, by the operations that compute; a fusion reads each of its operands once
     kernel_calls: Counter[str] = field(default_factory=Counter)  # by the Pallas kernel's name
 
     @property
@@ -45,6 +48,7 @@ class Cost:
         self.cycles += times * other.cycles
         self.sent_bytes += times * other.sent_bytes
         self.blocking_bytes += times * other.blocking_bytes
+        self.read_bytes += times * other.read_bytes
         self.kernel_calls.update({name: times * calls for name, calls in other.kernel_calls.items()})
 
 
@@ -93,7 +97,23 @@ class _Reader:
         # A fusion's estimate covers its contents.
         estimate = int(instruction.find(r'"estimated_cycles":"(\d+)"') or 0)
         cost.cycles = estimate if estimate < _NO_ESTIMATE else 0
+        cost.read_bytes = self._read_bytes(instruction, within)
         return cost
+
+    def _read_bytes(self, instruction: Instruction, within: Computation) -> float:
+        if instruction.opcode in _READ_NOTHING:
+            return 0
+        if instruction.opcode in _SLICES:
+            return instruction.bytes()
+        if instruction.opcode != "fusion":
+            return sum(operand.bytes() for operand in within.operands(instruction))
+        (contents,) = self.module.callees(instruction, "calls")
+        steps, total = contents.instructions.values(), 0.0
+        for parameter in (each for each in steps if each.opcode == "parameter"):
+            users = [each for each in steps if parameter in contents.operands(each)]
+            is_sliced = all(user.opcode in _SLICES for user in users)
+            total += min(parameter.bytes(), sum(user.bytes() for user in users)) if is_sliced else parameter.bytes()
+        return total
 
     def _conditional(self, instruction: Instruction) -> Cost:
         attributes = ("branch_computations", "false_computation", "true_computation")
@@ -123,7 +143,8 @@ class _Reader:
         return Cost(sent_bytes=sent, blocking_bytes=0 if overlaps else sent)
 
     def _trips(self, loop: Instruction, within: Computation) -> int:
-        trips = _fixed_trips(self.module, loop, within)
+        known = loop.find(r'"known_trip_count":\{"n":"(\d+)"')
+        trips = int(known) if known else _fixed_trips(self.module, loop, within)
         if trips is not None:
             return trips
         if self.run_time_trips is None:

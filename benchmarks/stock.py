@@ -87,7 +87,8 @@ class Stock:
 
             rollout = build.rollout_engine(config, architecture, sampler_mesh)[1]
             rollout.rollout_vllm_hbm_utilization = 0.8
-            rollout.rollout_vllm_kwargs = {"dtype": config.model.dtype, "enable_prefix_caching": True}
+            # With its prefix cache, a stock engine may read a page before it is written.
+            rollout.rollout_vllm_kwargs = {"dtype": config.model.dtype, "enable_prefix_caching": False}
             self._sampler = VllmRollout(model, tokenizer, rollout.kv_cache_size, sampler_mesh, rollout)._sampler
 
     def sample(self) -> None:

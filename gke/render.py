@@ -18,7 +18,10 @@ _LAUNCHES = {
     "jobset-v6e-16-spot": f"{_GSM8K} rollout.engine=jax --slice v6e-16 --spot --queue tpu",
     "pathways-v5e-32": f"{_GSM8K} rollout.chips=16 --slice v5e-32",
 }
-_BENCHMARK = "python -m benchmarks.speed --engine vllm --layers 30 --groups 8"
+_BENCHMARKS = (
+    "python -m benchmarks.decode --groups 128 --tokens 257",
+    "python -m benchmarks.speed --engine vllm --layers 30 --groups 8",
+)
 
 
 def examples() -> dict[str, str]:
@@ -32,9 +35,9 @@ def examples() -> dict[str, str]:
         texts[f"{name}.yaml"] = f"# tpu-grpo {command}\n{output.getvalue()}"
     target = pods.Target(find_slice("v5e-8"), 1, IMAGE)
     # No compile cache, since the time to the first step is among the measurements.
-    pod = pods.on_tpu(pods.trainer_pod(target, _BENCHMARK.split(), []), target)
+    pod = pods.on_tpu(pods.trainer_pod(target, ["sh", "-c", " && ".join(_BENCHMARKS)], []), target)
     benchmark = to_yaml([jobs.job("tpu-grpo-benchmark", target, pod, restarts=0)])
-    texts["benchmark-v5e-8.yaml"] = f"# Times tpu_grpo beside stock Tunix. The results end its log.\n{benchmark}"
+    texts["benchmark-v5e-8.yaml"] = f"# Times tpu_grpo beside stock Tunix. The results are in its log.\n{benchmark}"
     return texts
 
 

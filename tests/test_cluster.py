@@ -93,3 +93,14 @@ def test_under_the_stock_learner_the_sampler_and_the_old_policy_follow_the_actor
     np.testing.assert_allclose(np.where(sampled, ref, 0), at_first, atol=1e-4)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(nnx.state(actor)))
     assert pad_id != tiny.EOS or engine == "vanilla"
+
+
+def test_noise_follows_the_step_so_a_resumed_script_goes_on_where_it_was(checkpoint):
+    def samples(cluster, step):
+        cluster.global_steps = step  # as Tunix's learner does after it restores a checkpoint
+        return [[tokens.tolist() for tokens in cluster.generate(["a"] * 4).tokens] for _ in range(2)]
+
+    whole = make(checkpoint("llama"))
+    first, second = samples(whole, 0), samples(whole, 1)
+    assert samples(make(checkpoint("llama")), 1) == second != first
+    assert first[0] != first[1]

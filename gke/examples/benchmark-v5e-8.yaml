@@ -1,4 +1,4 @@
-# Times tpu_grpo beside stock Tunix. The results end its log.
+# Times tpu_grpo beside stock Tunix. The results are in its log.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -32,15 +32,10 @@ spec:
       - name: trainer
         image: registry.example.com/tpu-grpo:0.2.0
         command:
-        - python
-        - -m
-        - benchmarks.speed
-        - --engine
-        - vllm
-        - --layers
-        - '30'
-        - --groups
-        - '8'
+        - sh
+        - -c
+        - python -m benchmarks.decode --groups 128 --tokens 257 && python -m benchmarks.speed --engine vllm --layers 30 --groups
+          8
         env: []
         envFrom:
         - secretRef:

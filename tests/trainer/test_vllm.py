@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -26,11 +27,15 @@ def test_reward_rises_with_vllm(tmp_path):
 
 
 @pytest.mark.full
-def test_constrained_multi_turn_episodes_with_lora(tmp_path):
+def test_constrained_multi_turn_episodes_with_lora_at_tp_2_repeat_after_a_resume(tmp_path):
     settings = "rollout.engine=vllm train.steps=4 train.prompts_per_step=2 rollout.regex=[a-c]{1,4} rl.kl_weight=0.01"
-    settings += " model.lora.rank=4 train.learning_rate=0.03 train.warmup_steps=0 mesh.fsdp=2"
-    forked.run("train", "multi-turn", f"run.dir={tmp_path}", *settings.split(), "train.steps=3", devices=2)
-    assert "Resuming after step 3" in forked.run("train", tmp_path / "config.yaml", "train.steps=4", devices=2)
+    settings += " model.lora.rank=4 train.learning_rate=0.03 train.warmup_steps=0 mesh.fsdp=4 rollout.tp=2"
+    forked.run("train", "multi-turn", f"run.dir={tmp_path}", *settings.split(), "run.checkpoint_every=3", devices=4)
+    uninterrupted = support.records(tmp_path / "samples.jsonl")
+    shutil.rmtree(tmp_path / "checkpoints/4")
+    assert "Resuming after step 3" in forked.run("train", tmp_path / "config.yaml", devices=4)
+    assert support.records(tmp_path / "samples.jsonl") == uninterrupted
+    assert uninterrupted[-1]["step"] == 4
     metrics = support.records(tmp_path / "metrics.jsonl")
     assert max(line["logprob_gap/max"] for line in metrics) < 1e-3
     assert all(line["episodes/turns"] == 3 * 16 for line in metrics)

@@ -40,9 +40,10 @@ def choose(
     numbers, blocks = _own_blocks(logits, starts, jax.lax.axis_index(axes) if axes else 0)
     block_count = ceil_div(len(starts) * len(logits), _BLOCK)
 
-    peaks = blocks.max(axis=1)
+    # Without the barriers, XLA finds the peak and the total by reading all the logits again.
+    peaks = jax.lax.optimization_barrier(blocks.max(axis=1))
     peak = jax.lax.pmax(peaks.max(), axes)
-    masses = jnp.exp(blocks - peak).sum(axis=1)
+    masses = jax.lax.optimization_barrier(jnp.exp(blocks - peak).sum(axis=1))
     # A block in which a shard starts may have tokens on other shards too.
     on_edge = numbers == np.unique(starts // _BLOCK)[:, None]
     total, edge_masses = jax.lax.psum((masses.sum(), jnp.where(on_edge, masses, 0).sum(axis=1)), axes)

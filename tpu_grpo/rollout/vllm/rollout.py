@@ -28,7 +28,7 @@ from tpu_grpo.rollout.vllm.early_ends import EarlyEnds
 from tpu_grpo.rollout.vllm.feeders import Feeder, ServerFeeder, SteppingFeeder
 from tpu_grpo.rollout.vllm.grammar import RunnerGrammars
 from tpu_grpo.rollout.vllm.notes import Notes
-from tpu_grpo.rollout.vllm.stream import PassCounter, VllmStream
+from tpu_grpo.rollout.vllm.stream import PassCounter, VllmStream, pass_logprobs_as_floats
 from tpu_grpo.rollout.vllm.warm_up import warm_up
 from tpu_grpo.rollout.vllm.weight_sync import WeightMap
 
@@ -79,6 +79,7 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
                 raise
         self._counter = PassCounter(self._feeder.engine, runner)
         self._early_ends = EarlyEnds(self._feeder.engine)
+        pass_logprobs_as_floats(self._feeder.engine)
         engine = runner.model_config
         self._released = False
         self._grammars: RunnerGrammars | None = None
@@ -157,6 +158,7 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
             detokenize=bool(self._stop_strings),
             logprobs=1,
             output_kind=RequestOutputKind.FINAL_ONLY,
+            skip_clone=True,  # vLLM would copy them deeply, and no other request has these
             extra_args=Notes(request.key, request.group, grammar).as_extra_args(),
         )
 

@@ -1,4 +1,4 @@
-"""The stream of a vLLM engine, which batches and refills by itself, and the count of the passes that it makes."""
+"""The stream of a vLLM engine, which batches and refills by itself, and what we take from each of its steps."""
 
 import collections
 from collections.abc import Callable, Collection, Mapping
@@ -47,6 +47,28 @@ class PassCounter:
         if self._replicas > 1:
             busiest = max(collections.Counter(scheduled.assigned_dp_rank.values()).values())
         return self._replicas * min(size for size in self._batch_sizes if size >= busiest)
+
+
+def pass_logprobs_as_floats(engine: Any) -> None:
+    """Makes a finished request's `logprobs` one float a token, taken straight from the runner.
+
+    vLLM would send them through the schedulers' processes, and then make three objects a token while the chips wait.
+    """
+    scheduler, states = engine.engine_core.engine_core.scheduler, engine.output_processor.request_states
+    update_from_output = scheduler.update_from_output
+
+    def update(scheduled: Any, sampled: Any) -> Any:
+        logprobs, sampled.logprobs = sampled.logprobs, None
+        kept = update_from_output(scheduled, sampled)
+        for output in (output for client in kept.values() for output in client.outputs):
+            state = states.get(output.request_id)
+            so_far = state.logprobs_processor.logprobs if state else None
+            if logprobs is not None and so_far is not None and output.new_token_ids:
+                new = logprobs.slice_request(sampled.req_id_to_index[output.request_id], len(output.new_token_ids))
+                so_far.extend(new.logprobs[:, 0].tolist())  # the first column is the sampled token's
+        return kept
+
+    scheduler.update_from_output = update
 
 
 class VllmStream(Stream):
@@ -107,10 +129,8 @@ class VllmStream(Stream):
         if output.finish_reason not in ("stop", "length"):
             raise RunError(f"vLLM ended request {number} with finish_reason={output.finish_reason!r}.")
         tokens = np.array(output.token_ids, np.int32)
-        found = zip(output.token_ids, output.logprobs or (), strict=False)
-        values = [getattr((entry or {}).get(token), "logprob", None) for token, entry in found]
         try:
-            (logprobs,) = pad_logprobs([values], np.ones((1, len(tokens))))
+            (logprobs,) = pad_logprobs([output.logprobs or []], np.ones((1, len(tokens))))
         except ValueError as error:
             raise ValueError(f"vLLM's logprobs for request {number} are missing or not finite.") from error
         return Sample(tokens, logprobs, output.finish_reason, has_stop_token=tokens[-1] in self._stop_ids)
