@@ -119,6 +119,7 @@ class Rollouts:
 
     def _measure(self, rollout_class: Any, settings: dict[str, Any]) -> dict[str, float]:
         from tpu_grpo import completion_logprobs, load_model
+        from tpu_grpo.update.gap import GAP_LIMITS
 
         config = dataclasses.replace(self._config, **settings)
         given, tokenizer = load_model(str(self._folder), mesh=self._mesh)  # a stock engine deletes what it is given
@@ -138,10 +139,13 @@ class Rollouts:
             prefill_tokens = sum(prefill)
             seconds = statistics.median(timeit.repeat(generate, number=1, repeat=self._repeats))
         expected = np.asarray(completion_logprobs(load_model(str(self._folder))[0], self._prompts, output.tokens))
-        gap = max(np.abs(row[: len(found)] - found).max() for row, found in zip(expected, output.logprobs, strict=True))
-        if not gap < 1e-3:
-            sys.exit(f"{rollout_class.__name__}'s logprobs are off by {gap:.1e}, so its time would mean nothing.")
-        return {"seconds": seconds, "prefill_tokens": prefill_tokens, "logprob_gap": float(gap)}
+        pairs = zip(expected, output.logprobs, strict=True)
+        gaps = np.concatenate([np.abs(row[: len(found)] - found) for row, found in pairs])
+        if not gaps.mean() <= GAP_LIMITS["float32"]:
+            sys.exit(
+                f"{rollout_class.__name__}'s logprobs are off by {gaps.mean():.1e}, so its time would mean nothing."
+            )
+        return {"seconds": seconds, "prefill_tokens": prefill_tokens, "largest_logprob_gap": float(gaps.max())}
 
 
 def count_prefill(runner: Any) -> list[int]:

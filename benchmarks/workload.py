@@ -9,7 +9,7 @@ from scipy import stats
 GROUP = 8
 PROMPT_TOKENS = {"long": 950, "short": 100}
 
-QWEN3_1P7B = {
+QWEN3_1P7B: dict[str, Any] = {
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
     "vocab_size": 151_936,

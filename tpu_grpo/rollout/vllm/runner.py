@@ -21,6 +21,8 @@ from vllm.v1.outputs import LogprobsTensors
 from tpu_grpo.rollout.vllm import head
 from tpu_grpo.rollout.vllm.notes import notes_of
 
+_METADATA, _PADDED_ROWS, _NAMES_BY_REPLICA = 3, 7, 8  # places in what vllm-tpu's `_prepare_inputs` returns
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
@@ -67,7 +69,7 @@ class Runner(tpu_runner.TPUModelRunner):
         inputs = super()._prepare_inputs(scheduled)
         if self.speculative_config:
             return inputs
-        metadata, rows, names_by_replica = inputs[3], inputs[7], inputs[8]
+        metadata, rows, names_by_replica = inputs[_METADATA], inputs[_PADDED_ROWS], inputs[_NAMES_BY_REPLICA]
         draws = head.Draws(np.zeros((rows, 2), np.uint32), np.zeros(rows, np.int32), np.zeros(rows, np.float32))
         truncates = False
         for replica, names in names_by_replica.items():
@@ -76,12 +78,12 @@ class Runner(tpu_runner.TPUModelRunner):
                 parameters = request.sampling_params
                 read = request.num_computed_tokens + scheduled.num_scheduled_tokens[name]
                 draws.key[row] = notes_of(request).key
-                draws.index[row] = read - request.num_prompt_tokens
+                draws.length[row] = read - request.num_prompt_tokens
                 draws.temperature[row] = parameters.temperature
                 truncates |= parameters.top_k > 0 or parameters.top_p < 1
         by_rows = NamedSharding(self.mesh, PartitionSpec(ShardingAxisName.MLP_DATA))
         batch = Batch(utils.device_array(self.mesh, draws, sharding=by_rows), metadata if truncates else None)
-        return *inputs[:3], batch, *inputs[4:]
+        return *inputs[:_METADATA], batch, *inputs[_METADATA + 1 :]
 
 
 @jax.jit(static_argnames=["mesh", "allow_distributed_sampling"])
@@ -95,7 +97,7 @@ def sample(
     """Takes the place of vllm-tpu's `sample`. Where that gets a key, this gets the number of a fused call's pass."""
     draws = batch.draws
     if passes_before is not None:
-        draws = draws._replace(index=draws.index + passes_before)
+        draws = draws._replace(length=draws.length + passes_before)
     if batch.truncation is not None:  # vllm-tpu cuts the logits and applies the temperature, and we draw
         _, logits = sampling.sample(jax.random.key(0), mesh, logits, batch.truncation, allow_distributed_sampling=False)
         draws = draws._replace(temperature=jnp.where(draws.temperature == 0, 0.0, 1.0))

@@ -77,6 +77,8 @@ class ReplicaRouter(DPScheduler):
     there. Any other goes to the emptiest replica. All that came since the last pass go in one message a replica.
     """
 
+    _pending_new_requests: list[Any]
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._batch_prefills = False
