@@ -20,7 +20,7 @@ from tpu_grpo.system import devices, quiet
 
 REPLICAS, TP = 2, 4
 PAGE, PROMPT_TOKENS = 64, (100, 200)
-SMALL_BODY = QWEN3_1P7B | {
+SMALL_BODY: dict[str, Any] = QWEN3_1P7B | {
     "hidden_size": 64,
     "intermediate_size": 128,
     "num_hidden_layers": 1,
@@ -142,9 +142,7 @@ class Rollouts:
         pairs = zip(expected, output.logprobs, strict=True)
         gaps = np.concatenate([np.abs(row[: len(found)] - found) for row, found in pairs])
         if not gaps.mean() <= GAP_LIMITS["float32"]:
-            sys.exit(
-                f"{rollout_class.__name__}'s logprobs are off by {gaps.mean():.1e}, so its time would mean nothing."
-            )
+            sys.exit(f"{rollout_class.__name__} is off by {gaps.mean():.1e} nats, so its time would mean nothing.")
         return {"seconds": seconds, "prefill_tokens": prefill_tokens, "largest_logprob_gap": float(gaps.max())}
 
 

@@ -1,1 +1,1 @@
-"""Sampling with vLLM, and all that we change in it. docs/tunix.md lists each patch with its reason."""
+"""Sampling with vLLM, and all that we change in it. docs/vllm.md lists each patch with its reason."""
