@@ -7,13 +7,14 @@ from typing import Any
 
 from tpu_grpo.episodes.action_syntax import parameter_value, read_function
 from tpu_grpo.records import Message
+from tpu_grpo.tasks.thinking import CLOSING, OPENING, TAG
 
 type Call = dict[str, Any]
 """A function's `name`, and its `arguments` as a dict."""
 
-_MARK = re.compile(r"<tool_call>|</?think>")
+_MARK = re.compile(f"<tool_call>|{TAG.pattern}")
 _SEPARATOR = re.compile(r"(?:[\s;,]|<\|python_tag\|>)*+")
-_CLOSING = re.compile(r"</tool_call>|\Z")
+_CALL_END = re.compile(r"</tool_call>|\Z")
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -67,10 +68,10 @@ def _split(text: str, tools: Sequence[Any], thinking: bool) -> tuple[str, list[C
         mark = _MARK.search(text, position)
         if mark is None:
             return (content + text[position:]).strip(), calls
-        answer_starts = mark[0] == "</think>"
+        answer_starts = bool(CLOSING.match(mark[0]))
         if mark[0] == "<tool_call>":
             found, end = _calls_at(text, mark.end(), tools, tagged=True)
-            closing = _CLOSING.match(text, end)
+            closing = _CALL_END.match(text, end)
             if found and closing and not thinking:
                 calls += found
                 content += text[position : mark.start()]
@@ -78,7 +79,7 @@ def _split(text: str, tools: Sequence[Any], thinking: bool) -> tuple[str, list[C
             else:
                 content += text[position:end]
                 position = end
-        elif mark[0] == "<think>":
+        elif OPENING.match(mark[0]):
             content += text[position : mark.end()]
             position, thinking = mark.end(), True
         else:  # all before a closing tag was reasoning, even with no opening one
@@ -130,29 +131,50 @@ def _function_at(text: str, start: int, tools: Sequence[Any]) -> tuple[list[Call
         return None
     arguments = {}
     for key, written in function.parameters.items():
-        types = _types(_schema(tools, function.name, key))
+        types = _types(_parameters(tools, function.name), key)
         value = parameter_value(written)
         is_null = value is None and "null" in types
         arguments[key] = written if "string" in types and not is_null else value
     return [{"name": function.name, "arguments": arguments}], function.end
 
 
-def _schema(tools: Sequence[Any], name: str, parameter: str) -> Any:
+def _parameters(tools: Sequence[Any], name: str) -> dict[str, Any]:
     for tool in tools:
         match tool:
-            case {"function": {"name": found, "parameters": {"properties": dict(properties)}}} if found == name:
-                return properties.get(parameter)
-    return None
+            case {"function": {"name": found, "parameters": dict(parameters)}} if found == name:
+                return parameters
+    return {}
 
 
-def _types(schema: Any) -> list[Any]:
-    match schema:
-        case {"type": list(names)}:
-            return names
-        case {"type": name}:
-            return [name]
-        case {"anyOf": list(options)} | {"oneOf": list(options)}:
-            return [name for option in options for name in _types(option)]
-        case {"enum": [str(), *_]}:
-            return ["string"]
-    return []
+def _alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
+    """The schema, and all that it refers to or is made of. `root` is the document in which a `$ref` points."""
+    found: list[dict[str, Any]] = []
+    waiting = [schema]
+    while waiting:
+        each = waiting.pop()
+        if not isinstance(each, dict) or any(each is known for known in found):  # a schema may refer to itself
+            continue
+        found.append(each)
+        for key in ("allOf", "anyOf", "oneOf"):
+            waiting += each[key] if isinstance(each.get(key), list) else []
+        if str(each.get("$ref")).startswith("#"):
+            target: Any = root
+            for step in each["$ref"].split("/")[1:]:
+                target = target.get(step) if isinstance(target, dict) else None
+            waiting.append(target)
+    return found
+
+
+def _types(root: dict[str, Any], parameter: str) -> list[Any]:
+    """The names of the JSON types that a tool's parameter may have."""
+    listings = [each["properties"] for each in _alternatives(root, root) if isinstance(each.get("properties"), dict)]
+    names: list[Any] = []
+    for schema in (each for listing in listings for each in _alternatives(listing.get(parameter), root)):
+        match schema:
+            case {"type": list(several)}:
+                names += several
+            case {"type": name}:
+                names.append(name)
+            case {"enum": [str(), *_]} | {"const": str()}:
+                names.append("string")
+    return names

@@ -14,13 +14,14 @@ from tpu_grpo.episodes.action_syntax import (
     read_json,
     read_object,
 )
+from tpu_grpo.tasks.thinking import CLOSING, OPENING, TAG
 
 _MARK = re.compile(
     rf"""
     (?P<tag> <tool_call> | <action> )
     | (?P<line_label> ^[ *\#>-]* (?i:action) [ *]* : )
     | (?P<label> (?<=[\s>]) Action: | (?<=[.!?][ ]) (?i:action): )
-    | (?P<think> </?think> )
+    | (?P<think> {TAG.pattern} )
     | (?P<function> <function= )
     | (?P<object> \{{ \s* ["'] )
     | (?P<call> (?<![\w.-]) {NAME} \( )
@@ -30,7 +31,7 @@ _MARK = re.compile(
 _LABELLED_CALL = re.compile(rf"[ \t*`]*(?P<call>{NAME}[ \t]*\()")
 _LABELLED_NAME = re.compile(rf"(?:[ \t*`]*|\s+)({NAME})[ \t*`.\r]*(?:</action>|$)", re.MULTILINE)
 _INPUT = re.compile(r"\s*(?:\**(?i:action[ _]input)[ *]*:[ \t*]*(?=\S)|(?=\{|```))(?:\s*```\w*\s*)?")
-_NEXT_LABEL = re.compile(r"\n(?=[ *]*(?i:action)[ *]*:)|</think>|\Z")
+_NEXT_LABEL = re.compile(rf"\n(?=[ *]*(?i:action)[ *]*:)|{CLOSING.pattern}|\Z")
 _MAX_MARKS = 2000  # each may read to the end of the text
 
 # Which of several actions counts, best first.
@@ -47,14 +48,14 @@ class _Found(NamedTuple):
 def parse_action(text: str) -> Action:
     """The action in a reply, as JSON, a call or XML. Raises ValueError if there is none. Nothing is evaluated.
 
-    Reasoning in `<think>` is passed over. The first action in `<tool_call>` or `<action>` wins, or else the first
+    Thinking is passed over. The first action in `<tool_call>` or `<action>` wins, or else the first
     after `Action:`, or else the last one. Positional arguments are listed under `args`.
     """
     found: list[_Found] = []
     thinking = False
     for each in _scan(text):
         if isinstance(each, str):
-            thinking = each == "<think>"
+            thinking = bool(OPENING.match(each))
             if not thinking:  # all before a closing tag was reasoning, even with no opening one
                 found = []
         elif not thinking:

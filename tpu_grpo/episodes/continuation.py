@@ -8,6 +8,7 @@ from typing import Any
 from tpu_grpo.episodes.transcript import Turn, lineage
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Message
+from tpu_grpo.tasks import thinking
 from tpu_grpo.tasks.prompts import PromptBuilder
 
 
@@ -125,4 +126,4 @@ def _sends_back(asked: Conversation, earlier: _Exchange) -> bool:
 
 def _words(text: str) -> str:
     """Without the spacing and the think tags, which templates add and remove as they see fit."""
-    return "".join(text.replace("<think>", "").replace("</think>", "").split())
+    return "".join(thinking.TAG.sub("", text).split())

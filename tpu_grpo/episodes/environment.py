@@ -13,7 +13,7 @@ from tpu_grpo.episodes.observations import is_message, measures, to_messages, wi
 from tpu_grpo.episodes.session import EpisodeFailed, Outcome, Session
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
-from tpu_grpo.rewards.final_answers import after_thinking
+from tpu_grpo.tasks.thinking import after_thinking
 
 
 class EnvironmentPlayer:

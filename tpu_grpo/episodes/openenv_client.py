@@ -14,7 +14,7 @@ from websockets.exceptions import ConnectionClosed
 from tpu_grpo.episodes.action_syntax import Action, read_json
 from tpu_grpo.episodes.actions import parse_action
 from tpu_grpo.episodes.session import EpisodeFailed
-from tpu_grpo.rewards.final_answers import after_thinking
+from tpu_grpo.tasks.thinking import after_thinking
 
 type Step = tuple[Any, Any, bool, dict[str, Any]]
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tpu_grpo.rewards.equality import same_value
-from tpu_grpo.rewards.final_answers import after_thinking, final_answer
+from tpu_grpo.rewards.final_answers import final_answer
 from tpu_grpo.tasks.columns import is_blank
+from tpu_grpo.tasks.thinking import after_thinking, missing_opening
 
 STARTS_IN_THINKING = "starts_in_thinking"  # The column that is true where the chat template has opened a <think>.
 
@@ -27,8 +28,17 @@ def exact_match(
 
 
 def regex_format(prompts: Sequence[str], completions: Sequence[str], pattern: str, **columns: Any) -> list[float]:
-    """1.0 where the pattern occurs in the completion, else 0.0. A dot also matches a line break."""
-    return [float(re.search(pattern, completion, re.DOTALL) is not None) for completion in completions]
+    """1.0 where the pattern occurs in the completion, else 0.0. A dot also matches a line break.
+
+    Where the prompt has opened the thinking, the completion also counts with that tag before it.
+    """
+
+    def matches(completion: str, opened: bool) -> bool:
+        starts = ["", missing_opening(completion), missing_opening(completion) + "\n"] if opened else [""]
+        return any(re.search(pattern, start + completion, re.DOTALL) for start in starts)
+
+    opened = columns.get(STARTS_IN_THINKING) or [False] * len(completions)
+    return list(map(float, map(matches, completions, opened)))
 
 
 def overlong_penalty(completion_ids: Sequence[Sequence[int]], limit: int, buffer: int) -> list[float]:

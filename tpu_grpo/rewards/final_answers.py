@@ -26,13 +26,6 @@ _BESIDE_AN_OPERATOR = regex.compile(r"(?<=[-+^_{}] ?)|\w+ ?[-+^_{}]")  # as the 
 _TO_ASCII = str.maketrans("\u2212\u2013\xa0\u2009\u202f", "--   ") | {i: i - 0xFEE0 for i in range(0xFF01, 0xFF5F)}
 
 
-def after_thinking(text: str, starts_in_thinking: bool = False) -> str:
-    """What follows the text's thinking, which is nothing if that never ends."""
-    *thoughts, rest = regex.split(r"(?i)</think(?:ing)?>|\[/think\]", text)
-    unfinished = regex.search(r"(?i)<think(?:ing)?>|\[think\]", rest) or (starts_in_thinking and not thoughts)
-    return "" if unfinished else rest.strip()
-
-
 def final_answer(text: str, is_reference: bool = False) -> str:
     """The last marked answer. Without a mark, the last number or formula, or all of a reference that is only that."""
     text = regex.sub(r"(?<=[\w)])\*\*(?=[\d(])", "^", text.translate(_TO_ASCII)).replace("**", "")  # power, or bold

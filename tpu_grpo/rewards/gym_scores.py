@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tpu_grpo.errors import InputError
-from tpu_grpo.rewards.final_answers import after_thinking
 from tpu_grpo.tasks import gym_sets
+from tpu_grpo.tasks.thinking import after_thinking
 
 
 def reasoning_gym(

@@ -7,6 +7,7 @@ from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
 from tpu_grpo.system import terminal
 from tpu_grpo.tasks.columns import VERL_ANSWER, value_at
+from tpu_grpo.tasks.thinking import leaves_thinking_open
 
 _OPEN_ENDING = re.compile(r"(<\w+>|[:=,({\[])\Z")
 _FINAL_ANSWER = re.compile(r"\\boxed\{.+\}|</answer>|^#### *\S+\s*\Z", re.MULTILINE)
@@ -18,11 +19,6 @@ def prefill(task: Task) -> str | None:
     """The start of the reply, if the task's last message is the assistant's."""
     last = task.messages[-1]
     return last["content"] if last["role"] == "assistant" else None
-
-
-def leaves_thinking_open(text: str) -> bool:
-    """Whether the text has a `<think>` that it does not close."""
-    return text.rfind("<think>") > text.rfind("</think>")
 
 
 def refuse_whole_answer(task: Task, column: str) -> None:

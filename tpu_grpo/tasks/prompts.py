@@ -12,6 +12,7 @@ from tpu_grpo.records import Message, Task
 from tpu_grpo.system import terminal
 from tpu_grpo.tasks.columns import has_tools_column, tools_of
 from tpu_grpo.tasks.prefills import prefill
+from tpu_grpo.tasks.thinking import ends_by_opening
 
 logger = logging.getLogger(__name__)
 
@@ -146,7 +147,7 @@ class PromptBuilder:
 
     def opens_thinking(self, prompt: Sequence[int]) -> bool:
         """Whether the chat template has ended this prompt with `<think>`, so that the reply starts as thinking."""
-        return self.decode(prompt[-_ENDING_TOKENS:]).rstrip().lower().endswith(("<think>", "<thinking>", "[think]"))
+        return ends_by_opening(self.decode(prompt[-_ENDING_TOKENS:]))
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of these ids, special tokens included."""
