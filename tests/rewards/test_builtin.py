@@ -14,8 +14,8 @@ from tpu_grpo.rewards.builtin import exact_match, math_answer, regex_format
 from tpu_grpo.rewards.math_process import MathProcess
 
 
-def grade(completion, answer):
-    return math_answer(["q"], [completion], [answer], other=[None])[0]
+def grade(completion, answer, question="q"):
+    return math_answer([question], [completion], [answer], other=[None])[0]
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def grade(completion, answer):
         ("#### 18 eggs", 18.0),
         ("#### 18 (that is 9*2)", "18"),
         ("#### 12 m^2", "12"),
-        ("#### 12 km/h", "12 m/s"),
+        ("#### 12 km/h", "12"),
         *[(f"#### {line}", "18") for line in ("`18`", "<18>", "≈ 18", "18</answer>")],
         ("#### The answer is 18", "18"),
         ("#### Step 1: add\nWe get **18**.", "18"),
@@ -41,7 +41,7 @@ def grade(completion, answer):
         ("It is \u22125.", "-5"),
         ("pages 10-12", "12"),
         ("about 50%", "50"),
-        (r"\boxed{50\%}", "0.5"),
+        (r"\boxed{50\%}", "50 percent"),
         ("It is 3/4.", 0.75),
         ("1 1/2 cups", "1.5"),
         ("It is .5", r"\frac{1}{2}"),
@@ -58,7 +58,7 @@ def grade(completion, answer):
         (r"\boxed{\frac{1}{\sqrt{2}}}", r"\frac{\sqrt{2}}{2}"),
         (r"The side is $\sqrt{12}$.", r"2\sqrt{3}"),
         (r"\boxed{(x+1)^2}", "x^2+2x+1"),
-        (r"#### 2^{10}", "1024"),
+        ("#### 1024", "2^{10}"),
         (r"\boxed{(1, 2)}", "(1,2)"),
         (r"\boxed{3, 2}", "2,3"),
         (r"\boxed{\text{B}}", "B"),
@@ -96,6 +96,11 @@ def test_right_answers(completion, answer):
         ("3", r"2\sqrt{3}"),
         ("2", "(1, 2)"),
         (r"\boxed{2x}", "2"),
+        ("#### 12 km/h", "12 m/s"),
+        (r"\boxed{50\%}", "0.5"),
+        ("#### 2^{10}", "1024"),
+        ("Answer: Janet makes $18 at the farmers' market.", "18"),
+        ("<answer>She makes $18 every day.</answer>", "18"),
     ],
 )
 def test_wrong_answers(completion, answer):
@@ -119,12 +124,20 @@ def test_an_answer_with_letters_in_it_is_not_its_last_number(answer, last_number
     assert grade(f"#### {answer}", last_number) == 0.0
 
 
+@pytest.mark.parametrize("answer", ["18 eggs", "18 cm^2", "$18", "<answer>18</answer>", "Answer: 18 (nine times two)"])
+def test_an_answer_with_a_unit_or_a_mark_is_its_number(answer):
+    assert (grade("18", answer), grade("2", answer)) == (1.0, 0.0)
+
+
 @pytest.mark.parametrize(
     "answer",
-    ["18 eggs", "18 cm^2", "18 (nine times two)", "about 18", "A: 18", "It is $18.", "答案是18", "<answer>18</answer>"],
+    [
+        *("18 (nine times two)", "about 18", "A: 18", "It is $18.", "答案是18", "She has 18 eggs."),
+        *("She makes 9 * 2 = 18 dollars.", "She has 9 eggs. Each sells for 2, so she makes 18"),
+    ],
 )
-def test_an_answer_in_words_is_its_number(answer):
-    assert (grade("18", answer), grade("2", answer)) == (1.0, 0.0)
+def test_an_answer_without_a_mark_is_taken_whole(answer):
+    assert (grade("18", answer), grade(answer, answer)) == (0.0, 1.0)
 
 
 def test_a_row_without_an_answer_is_unscored():
@@ -148,8 +161,8 @@ class Metered:
 @pytest.mark.parametrize("unit", DEGENERATE)
 def test_degenerate_text_is_read_a_few_times_and_no_more(unit, monkeypatch):
     """Backtracking within one pattern cannot be counted. `python -m benchmarks.host` times that."""
-    lengths, compared = [], mock.Mock(wraps=equality._MATH_VERIFY.equal)
-    monkeypatch.setattr(equality._MATH_VERIFY, "equal", compared)
+    lengths, compared = [], mock.Mock(wraps=equality._MATH.equal)
+    monkeypatch.setattr(equality._MATH, "equal", compared)
     for module in (final_answers, equality):
         for name, value in list(vars(module).items()):
             if value is regex or isinstance(value, regex.Pattern):
@@ -162,9 +175,9 @@ def test_degenerate_text_is_read_a_few_times_and_no_more(unit, monkeypatch):
 
 
 def test_formulas_work_off_the_main_thread(capfd):
-    equality._MATH_VERIFY.close()  # the next child writes to this test's streams
+    equality._MATH.close()  # the next child writes to this test's streams
     with ThreadPoolExecutor(4) as pool:
-        scores = pool.map(grade, [rf"\boxed{{\sqrt{{{n}}}}}" for n in (4, 9, 4, 5)], ["2"] * 4)
+        scores = pool.map(grade, ["2"] * 4, [rf"\sqrt{{{n}}}" for n in (4, 9, 4, 5)])
     assert list(scores) == [1.0, 0.0, 1.0, 0.0]
     assert capfd.readouterr() == ("", "")
 
@@ -172,7 +185,7 @@ def test_formulas_work_off_the_main_thread(capfd):
 def test_an_endless_comparison_is_wrong_and_the_next_one_works(capfd):
     with contextlib.closing(MathProcess(seconds=0.5)) as process:
         assert not process.equal("2", "9^{9^{9^{9}}}")
-        assert process.equal("2", "1 + 1")
+        assert process.equal("1 + 1", "2")
     assert capfd.readouterr() == ("", "")
 
 
@@ -201,7 +214,7 @@ VERDICTS = [
 
 @pytest.mark.parametrize("case", VERDICTS, ids=lambda case: case["kind"])
 def test_model_labelled_verdicts(case):
-    assert grade(case["completion"], case["answer"]) == case["expected"]
+    assert grade(case["completion"], case["answer"], case.get("question", "q")) == case["expected"]
 
 
 MARKS = [
@@ -221,7 +234,7 @@ SAME = [
     (r"5\sqrt{7}", r"\sqrt{175}"),
     ("3x + 2y - 5 = 0", "$3x + 2y = 5$"),
     ("6, 2", "$2$ or $6$"),
-    ("-4, 6", "The roots are $-4$ and $6$."),
+    ("-4, 6", "$-4$ and $6$."),
     (r"2 \times 10^{5}", "2e5"),
     ("2E5", "200000"),
     ("1234", "1 234"),
@@ -233,13 +246,12 @@ SAME = [
     ("0.3", 0.1 + 0.2),
     ("1.414214", r"\sqrt2"),
     (r"\frac{1}{2^{70}}", "2^{-70}"),
-    ("2**3", "8"),
+    ("8", "2**3"),
     ("18 more apples", "18"),
     *[(rf"18 \text{{ {unit}}}", "18") for unit in ("J", "kW", "mol", "sheep", "m/s")],
     (r"\text{Total} = 9 \times 2 = 18", "18"),
-    ("18", "She has 18 eggs."),
     ("xyz+1", "1+xyz"),
-    ("3(4)", "12"),
+    ("12", "3(4)"),
     ("52_8", "52_{8}"),
     ("(1, 2)", "(x, y) = (1, 2)"),
     ("x = 2 \\cdot 9 = 18", "18"),
@@ -255,8 +267,6 @@ SAME = [
     ("x + 3 m", "3m + x"),
     ("2x", "f(x) = 2x"),
     (r"\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}", r"\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}"),
-    ("18", "She makes 9 * 2 = 18 dollars."),
-    ("18", "She has 9 eggs. Each sells for 2, so she makes 18"),
     ("18", r"<think>Is it \boxed{9}?</think> 18"),
 ]
 DIFFERENT = [
@@ -330,7 +340,7 @@ def test_no_mark_pays_another_value(attempt, answer):
         (r"\boxed{3}\boxed{4}", "3, 4", "4"),
         ("<answer>3</answer> or <answer>4</answer>", "3, 4", "4"),
         ("\\boxed{4}\n\n\\boxed{4}", "4", "44"),
-        (r"\boxed{3}, so the answer is 4", "4", "3"),
+        (r"\boxed{3}, so the answer is 4", "3", "4"),
         ("<answer>4", "4", "3"),
         ("\\boxed{18}\n\n**Answer:** She makes 18 dollars per day.", "18", "8"),
         (r"\boxed{18}. So the answer is correct.", "18", "8"),
@@ -344,8 +354,6 @@ def test_no_mark_pays_another_value(attempt, answer):
         ("\\[ 16 - 7 = \\boxed{9} \\]\n\\[ 9 \\times 2 = \\boxed{18} \\]", "18", "9, 18"),
         (r"$x_1 = \boxed{3}$, $x_2 = \boxed{4}$", "3, 4", "4"),
         ("[THINK]It is 3.[/THINK]It is \u20134.", "-4", "4"),
-        ("Answer: Janet makes $18 at the farmers' market.", "18", "8"),
-        ("<answer>She makes $18 every day.</answer>", "18", "8"),
         ("It is 12 000", "12000", "0"),
         ("The answer is 4, because 3 is odd", "4", "3"),
     ],

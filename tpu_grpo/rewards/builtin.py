@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tpu_grpo.rewards.equality import same_value
-from tpu_grpo.rewards.final_answers import final_answer
+from tpu_grpo.rewards.final_answers import last_value, marked_answer, plain_text
 from tpu_grpo.tasks.columns import is_blank
 from tpu_grpo.tasks.thinking import after_thinking, missing_opening
 
@@ -17,14 +17,14 @@ def math_answer(
 ) -> list[float | None]:
     """1.0 where the completion's final answer equals the row's, else 0.0; None for a row with no answer."""
     opened = columns.get(STARTS_IN_THINKING) or [False] * len(completions)
-    return _grade(list(map(after_thinking, completions, opened)), answer, _is_right)
+    return _grade(prompts, list(map(after_thinking, completions, opened)), answer, _is_right)
 
 
 def exact_match(
     prompts: Sequence[str], completions: Sequence[str], answer: Sequence[Any], **columns: Any
 ) -> list[float | None]:
     """1.0 where the completion is the answer, apart from surrounding space; None for a row with no answer."""
-    return _grade(completions, answer, lambda completion, text: completion.strip() == text)
+    return _grade(prompts, completions, answer, lambda _, completion, text: completion.strip() == text)
 
 
 def regex_format(prompts: Sequence[str], completions: Sequence[str], pattern: str, **columns: Any) -> list[float]:
@@ -53,16 +53,22 @@ def alternatives(answer: Any) -> list[Any]:
     return [] if is_blank(answer) else [answer]
 
 
-def _grade(completions: Sequence[str], answers: Sequence[Any], same: Callable[[str, str], bool]) -> list[float | None]:
+def _grade(
+    prompts: Sequence[str], completions: Sequence[str], answers: Sequence[Any], same: Callable[[str, str, str], bool]
+) -> list[float | None]:
     scores: list[float | None] = []
-    for completion, accepted in zip(completions, map(alternatives, answers), strict=True):
+    for prompt, completion, accepted in zip(prompts, completions, map(alternatives, answers), strict=True):
         for value in accepted:
             if isinstance(value, dict):
                 raise TypeError(f"the answer {value!r:.60} is not text, a number or a list of them")
-        scores.append(float(any(same(completion, str(value).strip()) for value in accepted)) if accepted else None)
+        right = any(same(prompt, completion, str(value).strip()) for value in accepted)
+        scores.append(float(right) if accepted else None)
     return scores
 
 
-def _is_right(completion: str, answer: str) -> bool:
-    reference = final_answer(after_thinking(answer), is_reference=True)
-    return completion == answer or same_value(reference, final_answer(completion))
+def _is_right(question: str, completion: str, answer: str) -> bool:
+    if completion == answer:
+        return True
+    question, completion, answer = map(plain_text, (str(question), completion, after_thinking(answer)))
+    attempt = marked_answer(completion)
+    return same_value(marked_answer(answer) or answer, last_value(completion) if attempt is None else attempt, question)

@@ -1,83 +1,85 @@
-"""Whether two final answers have the same value."""
+"""Compares two answers. Each is a value, with an optional name and unit."""
 
-from fractions import Fraction
+import unicodedata
 from typing import Any
 
 import regex
 
-from tpu_grpo.rewards.final_answers import MAX_ANSWER_CHARS, WORD
-from tpu_grpo.rewards.math_process import MathProcess, is_close
+from tpu_grpo.rewards.final_answers import CHANGES_VALUE, MAX_ANSWER_CHARS, WORD, between_words
+from tpu_grpo.rewards.math_process import MathProcess, terms
 
-_MATH_VERIFY = MathProcess()
-_CHANGES_VALUE = (
-    r"(?i:\b(?:or|and|not?|to|than|but|except|least|most|maybe|plus|minus|negative|twice|root|log|over|under"
-    r"|squared|cubed|half|halves|factorial|thirds?|quarters|\w+(?<!mon|leng|wid)ths|north|south|east|west"
-    r"|(?:ten|dozen|hundred|thousand|lakh|\w+illion)s?)\b)"
-)
-_WORDS = rf"(?:(?!{_CHANGES_VALUE})\p{{L}}[\p{{L}}'\u2019]*+[ ,/]?)"  # one word that leaves a value as it is
-_LEAD_IN = rf"^(?:{_WORDS}{{2,}}?(?<= )|\p{{L}}+: |\p{{Han}}*是|\p{{L}}{{4}}[\p{{L}} ]*= ?|about |approximately |≈ ?)"
-_UNIT = (  # A common measure, or any plural noun.
-    rf"(?!{_CHANGES_VALUE})"
-    r"(?:[kcm]?m|k?g|m?l|[sh]|sec|min|hr|ft|in|yd|mi|lb|oz|mph|st|nd|rd|th|feet|foot|inch|people|children|(?:wo)?men"
-    r"|dollar|cent|second|minute|hour|day|week|month|year|mile|meter|liter|gallon|pound|cup|degree|unit"
-    r"|old|left|each|total|[个元米岁天人]|(?=\w{4})\w*[aeiou]\w*(?<![su])s)(?:\^\{?[23]\}?|[²³])?"
-)
-_SPELLINGS: list[tuple[str, Any]] = [  # Other ways to write one value, each with its replacement.
-    (r"\\?[$€£¥₹]|(?<!\\)\\[()\[\]]|`|\^\{?\\circ\}?|\p{So}|\\!\s*|[.。]\s*$", ""),  # delimiters, currency, degrees
-    (r"(?:(?<!\\)\\[, ;]|\\q?quad|\s)+", " "),
-    (rf"(?<=[\d}})])\ ?\\(?:text|mathrm|mbox) ?\{{ ?{_WORDS}+\}}(?:\^\{{?[23]\}}?)?$", ""),  # a unit that LaTeX marks
-    (r"\\(?:text\w*|mathrm|mbox) ?\{ ?([^{}]*?) ?\} ?", r" \1 "),
-    (r"^[<*]([^<>,]*)[>*]$|\\boxed (.*)", r"\1\2"),
-    (rf"{_LEAD_IN}(?=-?\d|\\)", ""),
-    (r"^(?:[-+*/\u00d7(). \d=]|\\times)+= ?(?=-?[\d./]+$)", ""),  # the sum before its result
+_MATH = MathProcess()
+_SPELLINGS: list[tuple[str, Any]] = [
+    (r"(?<!\\)\\[()\[\]]|`|\\!\s*|\\(?:left|right)\b|[.。]\s*$", ""),  # delimiters
+    (r"(?:(?<!\\)\\[, ;]|\\q?quad|[\s~])+", " "),
+    (r"\^\{?\\circ\}?", "°"),
+    (r"^\\?(\p{Sc})([\d.,]+)$", r"\2\1"),  # $5 as 5$, and then as 5 dollar
+    (r"(?<=^[-\d.,]+) ?\\?([%°\p{Sc}])$", lambda x: " " + unicodedata.name(x[1]).split()[0]),
+    (r"\\?[%\p{Sc}\p{So}]|\\mathrm\{([deij])\}", r"\1"),
+    (r"\\(?:text\w*|mathrm|mbox) ?\{ ?([^{}]*?) ?\} ?", r" ~\1 "),  # ~ starts upright text
+    (r"^[<*]([^<>,]*)[>*]$|^(?:[~=≈]|\\boxed |\w ?\\in\b)+", r"\1"),
+    (rf"^\(?([A-Ja-e])\)(?: (?!\W*{CHANGES_VALUE}|.*\b[A-J]\b).*)?$", r"\1"),  # B) 36
     (r"\{,\}", ","),
-    (r"(?<![\d.,(\[]|\\\{)\b[1-9]\d{0,2}(?:[, ]\d{3})+(?![\d/)\]])", lambda found: regex.sub("[, ]", "", found[0])),
-    (r"^(-?[\d.]+)[eE]([-+]?\d+)\b", r"\1 \\times 10^{\2}"),
-    (r" ?(?:\\?%|percent\b)", r"\\%"),
-    # After a plain number: words that end in a unit, the rest of a sentence, or a remark. 3m is a product.
-    (rf"(?i)^(-?[\d./ ]*\d(?:\\%)?)(?: {_WORDS}*?\b|(?![a-z]\b)){_UNIT}$", r"\1"),
-    (rf"^(-?[\d./]+) (?:(?:{_WORDS}(?<=\W|$)){{4,}}|\((?:{_WORDS}(?<= )){{2}}[^()]*\))$", r"\1"),
+    (r"(?<![\d.,(\[]|\\\{)\b[1-9]\d{0,2}(?:[, ]\d{3})+(?![\d/)\]])", lambda x: regex.sub("[, ]", "", x[0])),  # 1,000
+    (r"(?<=\d)\.0+\b|(?<=\.\d+)0+\b", ""),  # 2.50
+    (r"(?<=^-?[\d.]+)(?:e| ?(?:\\times|\\cdot|[\xd7*]) ?10\^)\{?([-+]?\d+)\}?", r"E\1"),  # 2e5
+    (r"(?|\\\w?frac ?(\d) ?(\d)|(?<=\d) (\d+)/(\d+))", r"\\frac{\1}{\2}"),  # \frac12 and 1 1/2
+    (r"([√∛∜])([\d.]+|\w|[({].*?[)}])", lambda x: rf"\sqrt{['', '[3]', '[4]']['√∛∜'.index(x[1])]}{{{x[2]}}}"),
     (r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln)\b", r"\\\1"),
-    (r"(?<=[\d)])(?<![_^]\d)(?=\(\d)", r" \\cdot "),
 ]
-_PLAIN_NUMBER = regex.compile(
-    r"(?P<sign>[-+]?) ?(?:(?P<decimal>\d+\.?\d*|\.\d+)"
-    r"(?: ?(?:\\times|\\cdot|[\u00d7*]) ?10\^\{?(?P<power>[-+]?\d{1,3})\}?)?"
-    r"|(?:(?P<whole>\d+) )?(?P<fraction>\d+/0*[1-9]\d*))(?P<percent>\\%)?",
-    regex.ASCII,
-)
+_LETTER = r"(?:\p{L}|\\[a-z]+)(?:_\w|_\{\w+\})?"
+_GEOMETRY = r"\|?[A-Z]{2,}\|?|m?\\(?:angle|overline) ?\{?[A-Z]+\}?"
+_NAME = rf"(?:{_LETTER}(?:'*\([\w|]+\))?|{_GEOMETRY}|\p{{L}}{{4}}[\p{{L}} ]*|\(\w(?:, ?\w)+\))"  # f(x), Total, (x, y)
+_MEASURE = r"(?:[kcm]m|kg|ml|hr|ft|yd|lb|mph|st|nd|rd|th)s?\b|(?<=^[-\d./]+ )[mglsh]\b"
+_NOUN = r"(?<= )(?![a-d]+$)(?=[a-z]*[aeiouA-Z])\p{L}[\p{L} ]|[^\W\d_a-zA-Z\p{Greek}]"  # not xy or ab
+_UNIT = rf"(?<=[\d\\].*[^\\a-zA-Z]|\d)(?:~|{_MEASURE}|{_NOUN})(?:[\p{{L}}'/~ ]|\\cdot|\^\{{?-?\d\}}?)*+$"
+_INITIALS = r"(?|(k)ilo|(c)enti|(m)illi|(m)et[er]+|(g)ram|(l)it[er]+|(h)o?u?r|(min)ute|(s)ec(?:ond)?)s?"
+_DECIMAL_COMMA = r"(?<=^-?\d+),(?=\d+$)"
 
 
-def same_value(reference: str, attempt: str) -> bool:
-    """Plain numbers and words are compared here, and all else by math-verify."""
+def same_value(reference: str, attempt: str, question: str) -> bool:
+    """False also if the attempt is unfinished, or copied from the question."""
     if max(len(reference), len(attempt)) > MAX_ANSWER_CHARS:
         return False
-    reference, attempt = _tidy(reference), _tidy(attempt)
-    with_point = regex.sub(r"^(-?\d+),(\d+)$", r"\1.\2", reference)  # Much of Europe writes 12.5 as 12,5.
-    a, b = _PLAIN_NUMBER.fullmatch(with_point), _PLAIN_NUMBER.fullmatch(attempt)
-    if a and b:  # As in math-verify, 50% is both 50 and 0.5.
-        rounded, one_is_percent = "." in a[0] + b[0], a["percent"] != b["percent"]
-        shares = [_value(number) / (100 if number["percent"] else 1) for number in (a, b)]
-        return is_close(_value(a), _value(b), rounded) or (one_is_percent and is_close(shares[0], shares[1], rounded))
-    is_text = (reference + attempt).isalpha() or _is_text(reference) or _is_text(attempt)
-    if is_text or reference == attempt or not attempt:
-        spelt = [regex.sub("[{}]", "", answer).casefold().split() for answer in (reference, attempt)]
-        return bool(attempt) and spelt[0] == spelt[1]
-    return _MATH_VERIFY.equal(reference, attempt)
+    (a, unit_a), (b, unit_b) = _value_and_unit(reference), _value_and_unit(attempt)
+    b = regex.sub(_DECIMAL_COMMA, ".", b)
+    a = regex.sub(_DECIMAL_COMMA, ".", a) if "." in b else a
+    (name_a, value_a), (name_b, value_b) = _name_and_value(a), _name_and_value(b)
+    *steps, result = regex.split(" ?= ?", value_b)
+    if "=" not in value_a and all(_MATH.equal(step, result) for step in steps):  # 9 * 2 = 18
+        value_b = result
+    is_relation = regex.search(r"[=<>≤≥]|\\[lgn]eq?\b", value_a + value_b)
+    if name_a == name_b or not ((name_a and name_b) or is_relation):
+        a, b = value_a, value_b
+    if not b or not all(map(str.__eq__, unit_a, unit_b)) or not _equal(a, b):
+        return False
+    given = (side for text in between_words(question) for side in [text, *regex.split("=| and | or ", text)])
+    return terms(a) == terms(b) or terms(b) not in (terms(_value_and_unit(text)[0]) for text in given)
 
 
-def _tidy(answer: str) -> str:
+def _value_and_unit(answer: str) -> tuple[str, list[str]]:
     for pattern, replacement in _SPELLINGS:
         answer = regex.sub(pattern, replacement, answer).strip()
-    return answer
+    found = regex.search(_UNIT, answer)
+    unit = found[0] if found and not regex.search(CHANGES_VALUE, found[0]) else ""
+    words = regex.sub(rf"{_INITIALS}|[~{{}}]|(?<=\w\w)s\b| (?=[/^])|(?<=/) ", r"\1", unit.lower()).split()
+    return " ".join(answer.removesuffix(unit).replace("~", " ").split()), words
 
 
-def _is_text(answer: str) -> bool:
-    """math-verify reads a word as a product of letters, "4 5" as a sum, 3:30 as a ratio, and 52_8 as 52."""
-    is_prose = any(len(word) > 2 for word in WORD.findall(answer)) and not regex.search(r"[-+*/^=\\]", answer)
-    return is_prose or bool(regex.search(r"(?<![\w^{]|\\frac )\d+ \d|\d:\d\d\b|\d_", answer))
+def _name_and_value(answer: str) -> tuple[str, str]:
+    """Values of one name are a list, and of several a tuple."""
+    parts = regex.split(rf"(?:,? and |,? or |, ?)(?={_NAME} ?=)", answer)
+    named = sorted(x.groups() for part in parts if (x := regex.fullmatch(rf"({_NAME}) ?[=≈] ?(.+)", part)))
+    if len(named) < len(parts) or any(name in regex.findall(_LETTER, value) for name, value in named):
+        return "", answer
+    names, values = ",".join(dict(named)), ", ".join(value for _, value in named)
+    return (f"({names})", f"({values})") if len(dict(named)) > 1 else (names, values)
 
 
-def _value(number: regex.Match[str]) -> Fraction:
-    value = Fraction(number["decimal"] or number["fraction"]) * Fraction(10) ** int(number["power"] or 0)
-    return (value + int(number["whole"] or 0)) * (-1 if number["sign"] == "-" else 1)
+def _equal(*pair: str) -> bool:
+    if all(map(str.isdecimal, pair)):
+        return int(pair[0]) == int(pair[1])
+    is_prose = any(x.isalpha() or (regex.search(WORD, x) and not regex.search(r"[-+*/^=\\]", x)) for x in pair)
+    a, b = (regex.sub(r"[{}]|(?<!\d) | (?!\d)", "", x.casefold() if is_prose else x) for x in pair)
+    misread = regex.search(r"'|\\prime|\d:\d\d\b|\d_", f"{a} {b}")  # by the parser: y', 3:30, 52_8
+    return a == b or (not (is_prose or misread) and _MATH.equal(*pair))

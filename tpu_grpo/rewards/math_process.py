@@ -1,12 +1,8 @@
-"""Comparing two formulas with math-verify, in a child process, since SymPy can spend any time and memory on 9^9^9^9.
-
-This file is also that child's script, so it imports nothing of the package. The child ends when its input closes.
-By hand, because loky's worker outlives a killed parent, and pebble's runs a script with no `__main__` guard again.
-"""
+"""Compares formulas in a child process that runs this file: SymPy can spend any time and memory on 9^9^9^9."""
 
 import contextlib
 import json
-import logging
+import re
 import resource
 import signal
 import sys
@@ -14,85 +10,99 @@ import threading
 from subprocess import PIPE, Popen
 from typing import Any
 
-_MEMORY_BYTES = 2 << 30
+_NOTATION = r"\\(?:begin|end)\{\w+\}|\d*\\\w?frac|\\(?:cdot|times|div|left|right)|\bor\b|\band\b"
+_TERM = r"([\d.]+(?:E[-+]?\d+)?|(?<=\\)[a-z]+|sqrt|[^\W_])|(?<=[\w)}]) ?[-+]"
 
 
-def is_close(a: Any, b: Any, rounded: bool) -> bool:
-    """Exactly equal, unless one was written as a decimal. Then six decimals agree, and five leading digits."""
-    return a == b or (rounded and abs(a - b) < 5e-7 and abs(a - b) <= abs(a) / 100_000)
+def terms(formula: str) -> list[str]:
+    """Its numbers, commands and letters, and "" for each + or - between them."""
+    return sorted(re.findall(_TERM, re.sub(_NOTATION, " ", formula)))
 
 
 class MathProcess:
-    """Starts its child at the first comparison, and again after one that killed it."""
+    """By hand: loky's worker outlives a killed parent, and pebble's reruns the main script."""
 
     def __init__(self, seconds: float = 5) -> None:
-        self._command = [sys.executable, "-P", "-W", "ignore", __file__, str(seconds)]
+        self._command = [sys.executable, "-PWignore", __file__, str(seconds)]
         self._lock = threading.Lock()
         self._child: Any = None
 
     def equal(self, answer: str, attempt: str) -> bool:
-        """False also when the comparison runs out of time or memory."""
+        """Whether the attempt is the answer, worked out. False past the limits."""
         with self._lock, contextlib.ExitStack() as unless_answered:
-            unless_answered.callback(self.close)  # Also after an interrupt, or the next caller would get this reply.
-            if self._child is None or self._child.poll() is not None:
-                # Its own process group is out of reach of Ctrl-C, which would print a second traceback.
-                self._child = Popen(self._command, stdin=PIPE, stdout=PIPE, text=True, process_group=0)
+            unless_answered.callback(self.close)
+            if not self._child or self._child.poll() is not None:
+                self._child = Popen(self._command, stdin=PIPE, stdout=PIPE, text=True, process_group=0)  # no Ctrl-C
                 if self._child.stdout.readline() != "ready\n":
-                    raise RuntimeError("math-verify did not start; check that it is installed")
+                    raise RuntimeError("latex2sympy2-extended did not start; is it installed?")
             print(json.dumps([answer, attempt]), file=self._child.stdin, flush=True)
-            reply = self._child.stdout.readline()
-            if reply:
+            if reply := self._child.stdout.readline():
                 unless_answered.pop_all()
             return reply == "True\n"
 
     def close(self) -> None:
-        """Ends the child. The next comparison starts another."""
+        """Ends the child."""
         child, self._child = self._child, None
-        if child is not None:
+        if child:
             child.kill()
             child.communicate()
 
 
-def _serve(seconds: float) -> None:
-    replies, sys.stdout = sys.stdout, sys.stderr
-    logging.disable()
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, latex2sympy
-    from math_verify import grader
-    from sympy import Float, Tuple
+def _equal(answer: str, attempt: str) -> bool:
+    a, b = _parse(answer), _parse(attempt)
+    done = b.doit().expand() if b.is_number else b.doit()
+    length, *enough = (len(terms(re.sub(r"frac\{1\}|\b1/", " ", x))) for x in (attempt, answer, sp.latex(done)))
+    calls = b.atoms(sp.Function, sp.Derivative, sp.Integral, sp.Limit, sp.Sum)
+    return length <= max(enough) and all(a.has(x.func) or done.has(x.func) for x in calls) and bool(_same(a, b))
 
-    def same_number(a: Any, b: Any, *options: int, stock: Any = grader.sympy_numeric_eq) -> bool:
-        """The stock test has an absolute tolerance, within which all small values are equal."""
-        if a.is_Matrix:
-            return stock(a, b, *options)  # which comes back here for each entry
-        a, b = a.doit(), b.doit()
-        return a.is_number and b.is_number and is_close(a.evalf(30), b.evalf(30), a.has(Float) or b.has(Float))
 
-    def equal(*formulas: str) -> bool:
-        # Not math-verify's own reading, which drops letters that could be units, and takes R for r.
-        options = NormalizationConfig(malformed_operators=True, nits=True), ConversionConfig(lowercase_symbols=False)
-        try:
-            pair = [latex2sympy(x, None, not grader.should_treat_as_complex(x), False, *options) for x in formulas]
-        except Exception:  # The parser raises plain Exception for what is no formula.
+def _parse(text: str) -> Any:
+    options = tex.NormalizationConfig(malformed_operators=True), tex.ConversionConfig(lowercase_symbols=False)
+    value = sp.S(tex.latex2sympy(text, None, None, False, *options)).subs("i", sp.I)
+    is_system = isinstance(value, sp.FiniteSet) and all(x.is_Relational for x in value)
+    return (sp.Or if " or " in text else sp.And)(*value) if is_system else value
+
+
+def _is_solved(value: Any) -> bool:
+    return {x.canonical.lhs.is_Symbol and x.canonical.rhs.is_number for x in value.atoms(sp.Rel)} == {True}
+
+
+def _same(a: Any, b: Any) -> Any:
+    if isinstance(a, sp.Set) != isinstance(b, sp.Set):  # 3 < x < 8 is an interval
+        a, b = (x.as_set() if _is_solved(x) and not x.has(sp.Eq) else x for x in (a, b))
+    if a.is_Relational and b.is_Relational:  # One is a multiple of the other.
+        gap = sp.simplify(a.lhs - a.rhs)
+        ratio = sp.simplify(gap / (b.lhs - b.rhs))
+        if not gap.free_symbols or ratio.free_symbols or _is_solved(a) > _is_solved(b):
             return False
-        equations = list(filter(grader.is_equation, pair))
-        if len(equations) == 1:  # x = 5 and f(x) = 2x name a value. math-verify would also cut x + y = 5 down to 5.
-            left, right = grader.take_first_relation(equations[0]).lhs, grader.take_last_relation(equations[0]).rhs
-            is_name = left.is_Symbol or isinstance(left, Tuple) or (left.is_Function and right.free_symbols)
-            if left.free_symbols and not is_name:
-                return False
-        return grader.verify(*pair, timeout_seconds=None)
-
-    grader.sympy_numeric_eq = same_number
-    equal("x + 1", "1 + x")  # The first call builds the parser, which should not count against an answer.
-    with contextlib.suppress(ValueError):  # macOS refuses this limit, as does a host with a lower one.
-        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
-    print("ready", file=replies, flush=True)
-    for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_REAL, seconds)  # With no handler, it ends the process even inside native code.
-        print(equal(*json.loads(line)), file=replies, flush=True)
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        return b.func == (a if ratio > 0 else a.reversed).func
+    if a.is_Matrix:
+        return a.shape == b.shape and all(map(_same, a.doit(), b.doit()))
+    if isinstance(a, sp.Expr):
+        gap = sp.simplify(a - b)
+        return a == b or gap == 0 or (sp.Tuple(a, b).has(sp.Float) and abs(gap) < min(5e-7, abs(a) / 1e5))
+    if type(a).__name__ != type(b).__name__ or len(a.args) != len(b.args):
+        return False
+    if isinstance(a, sp.Interval | sp.Tuple):
+        return all(map(_same, a.args, b.args))
+    matches = [[_same(x, y) for y in b.args] for x in a.args]
+    return all(map(any, [*matches, *zip(*matches, strict=True)]))
 
 
 if __name__ == "__main__":
-    _serve(float(sys.argv[1]))
+    import sympy as sp
+    from latex2sympy2_extended import latex2sympy2 as tex
+
+    replies, sys.stdout = sys.stdout, sys.stderr
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    _equal("x + 1", "1 + x")  # builds the parser, off the clock
+    with contextlib.suppress(ValueError):  # macOS refuses it
+        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+    print("ready", file=replies, flush=True)
+    for line in sys.stdin:
+        signal.setitimer(signal.ITIMER_REAL, float(sys.argv[1]))  # kills even native code
+        equal = False
+        with contextlib.suppress(Exception):  # the parser's error
+            equal = _equal(*json.loads(line))
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(equal, file=replies, flush=True)

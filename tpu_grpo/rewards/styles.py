@@ -7,14 +7,19 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import regex
 from numpy.typing import NDArray
 
 from tpu_grpo.records import Message, StopReason, Task
 from tpu_grpo.rewards.builtin import alternatives
-from tpu_grpo.rewards.final_answers import is_bare_formula
+from tpu_grpo.rewards.final_answers import WORD
 from tpu_grpo.tasks.columns import ANSWER, VERL_ANSWER, answer_of, is_blank, unpacked, value_at
 from tpu_grpo.tasks.history import TRUE_REWARD
 from tpu_grpo.tasks.prompts import PromptBuilder
+
+_MATH_MARK = regex.compile(r"(?<!\\)\$|\\boxed|\\[(\[]")  # but not the dollar sign, \$
+_ARITHMETIC = regex.compile(r"(?:[-+*/=%.\d\s\p{Sc}]|,\d{3})*+")
+_BESIDE_AN_OPERATOR = regex.compile(r"(?<=[-+^_{}] ?)|\w+ ?[-+^_{}]")  # as the letters xy are in x^2 + xy
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +137,14 @@ def solution(task: Task, run: RunState) -> Any:
 def _marked_solution(completion: Completion, run: RunState) -> Any:
     """TRL's graders look for marked LaTeX. Of a bare formula they take the first number, or nothing."""
     text = solution(completion.task, run)
-    return f"${text}$" if isinstance(text, str) and is_bare_formula(text) else text
+    return f"${text}$" if isinstance(text, str) and _is_bare_formula(text) else text
+
+
+def _is_bare_formula(text: str) -> bool:
+    """Whether the text is a formula with no mark around it. Words and mere arithmetic are not."""
+    if _MATH_MARK.search(text) or _ARITHMETIC.fullmatch(text):
+        return False
+    return all(_BESIDE_AN_OPERATOR.match(text, word.start()) for word in regex.finditer(WORD, text))
 
 
 def ground_truth(task: Task, run: RunState) -> Any:
