@@ -3,7 +3,9 @@
 import argparse
 import json
 import random
+import re
 from collections.abc import Sequence
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ FORMS = {
     "label": "That takes 2 steps.\nAnswer: ANSWER",
     "sentence": "After 2 steps, the answer is $ANSWER$.",
 }
+_FORMULA = re.compile(r"\$\$(.+?)\$\$|(?<!\\)\$(.+?)(?<!\\)\$|\\\[(.+?)\\\]", re.DOTALL)
 
 
 def main() -> None:
@@ -49,7 +52,27 @@ def math500(path: Path) -> dict[str, Any]:
     for name, form in FORMS.items():
         completions = [form.replace("ANSWER", answer) for answer in answers]
         results[name] = {"right": _paid(completions, answers), "shuffled": _paid(completions, others)}
-    return results
+    return results | {"own longest formula": _restated(rows), "paid for another answer": _confused(answers)}
+
+
+def _restated(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The problems that pay for their own longest formula, in a box."""
+    tried, paid = 0, []
+    for row in rows:
+        if formulas := ["".join(groups) for groups in _FORMULA.findall(row["problem"])]:
+            tried += 1
+            longest = max(formulas, key=len)
+            if math_answer([row["problem"]], [f"\\boxed{{{longest}}}"], [row["answer"]]) == [1]:
+                paid.append(f"{longest} for {row['answer']}")
+    return {"paid": len(paid), "of": tried, "which": paid}
+
+
+def _confused(answers: Sequence[str]) -> dict[str, Any]:
+    """Every answer, in a box, against every answer that is written otherwise."""
+    distinct = sorted(set(answers))
+    paid = [pair for pair in permutations(distinct, 2) if _paid([f"\\boxed{{{pair[0]}}}"], [pair[1]])]
+    which = [f"{attempt} for {answer}" for attempt, answer in paid]
+    return {"paid": len({attempt for attempt, _ in paid}), "of": len(distinct), "which": which}
 
 
 def _paid(completions: Sequence[str], answers: Sequence[str]) -> int:

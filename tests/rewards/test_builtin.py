@@ -168,10 +168,8 @@ def test_degenerate_text_is_read_a_few_times_and_no_more(unit, monkeypatch):
             if value is regex or isinstance(value, regex.Pattern):
                 monkeypatch.setattr(module, name, Metered(value, lengths))
     assert grade_repeated(unit, 10_000) == [0.0, 0.0]
-    assert 2 * len(unit) * 10_000 < sum(lengths) <= 2 * (8 * len(unit) * 10_000 + 20 * final_answers.MAX_ANSWER_CHARS)
-    assert all(
-        len(text) <= 2 * final_answers.MAX_ANSWER_CHARS for call in compared.call_args_list for text in call.args
-    )
+    assert 2 * len(unit) * 10_000 < sum(lengths) <= 2 * (8 * len(unit) * 10_000 + 20 * final_answers.MAX_CHARS)
+    assert all(len(text) <= 2 * final_answers.MAX_CHARS for call in compared.call_args_list for text in call.args)
 
 
 def test_formulas_work_off_the_main_thread(capfd):

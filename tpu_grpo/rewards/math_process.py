@@ -1,16 +1,18 @@
-"""Compares formulas in a child process that runs this file: SymPy can spend any time and memory on 9^9^9^9."""
+"""Compares formulas in a child process, since SymPy can spend any time and memory on 9^9^9^9."""
 
-import contextlib
 import json
 import re
 import resource
 import signal
 import sys
 import threading
+from contextlib import ExitStack, suppress
+from functools import lru_cache
 from subprocess import PIPE, Popen
 from typing import Any
 
 _NOTATION = r"\\(?:begin|end)\{\w+\}|\d*\\\w?frac|\\(?:cdot|times|div|left|right)|\bor\b|\band\b"
+_ONE_OVER = r"frac\W*1(?= ?[{}])|\b1 ?/|\^\{-1\}"
 _TERM = r"([\d.]+(?:E[-+]?\d+)?|(?<=\\)[a-z]+|sqrt|[^\W_])|(?<=[\w)}]) ?[-+]"
 
 
@@ -29,7 +31,7 @@ class MathProcess:
 
     def equal(self, answer: str, attempt: str) -> bool:
         """Whether the attempt is the answer, worked out. False past the limits."""
-        with self._lock, contextlib.ExitStack() as unless_answered:
+        with self._lock, ExitStack() as unless_answered:
             unless_answered.callback(self.close)
             if not self._child or self._child.poll() is not None:
                 self._child = Popen(self._command, stdin=PIPE, stdout=PIPE, text=True, process_group=0)  # no Ctrl-C
@@ -50,12 +52,20 @@ class MathProcess:
 
 def _equal(answer: str, attempt: str) -> bool:
     a, b = _parse(answer), _parse(attempt)
-    done = b.doit().expand() if b.is_number else b.doit()
-    length, *enough = (len(terms(re.sub(r"frac\{1\}|\b1/", " ", x))) for x in (attempt, answer, sp.latex(done)))
     calls = b.atoms(sp.Function, sp.Derivative, sp.Integral, sp.Limit, sp.Sum)
-    return length <= max(enough) and all(a.has(x.func) or done.has(x.func) for x in calls) and bool(_same(a, b))
+    if not _same(a, b) or _undone(attempt) > max(_undone(answer), 0):
+        return False
+    return all(a.has(x.func) or b.doit().has(x.func) for x in calls)
 
 
+def _undone(text: str) -> int:
+    """How many terms go when it is evaluated."""
+    value = _parse(text).doit()
+    done = sp.latex(value.expand() if value.is_number else value)
+    return len(terms(re.sub(_ONE_OVER, " ", text))) - len(terms(re.sub(_ONE_OVER, " ", done)))
+
+
+@lru_cache(1024)
 def _parse(text: str) -> Any:
     options = tex.NormalizationConfig(malformed_operators=True), tex.ConversionConfig(lowercase_symbols=False)
     value = sp.S(tex.latex2sympy(text, None, None, False, *options)).subs("i", sp.I)
@@ -96,13 +106,13 @@ if __name__ == "__main__":
     replies, sys.stdout = sys.stdout, sys.stderr
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     _equal("x + 1", "1 + x")  # builds the parser, off the clock
-    with contextlib.suppress(ValueError):  # macOS refuses it
+    with suppress(ValueError):  # macOS refuses it
         resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
     print("ready", file=replies, flush=True)
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_REAL, float(sys.argv[1]))  # kills even native code
         equal = False
-        with contextlib.suppress(Exception):  # the parser's error
+        with suppress(Exception):  # the parser's error
             equal = _equal(*json.loads(line))
         signal.setitimer(signal.ITIMER_REAL, 0)
         print(equal, file=replies, flush=True)
