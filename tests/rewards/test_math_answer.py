@@ -103,6 +103,7 @@ Factor x^2 - 9. | -9+x^{2} | (x-3)(x+3) ; Expand $(x+1)^2$. | \left(x+1\right)^2
 Simplify \(\sqrt{12}\). | √12 | 2\sqrt3 ; Write 0.75 as a fraction. | 0.75 | \frac34 ; What is 3 ÷ 4? | 3/4 | 0.75
 Factor $f(x) = x^2 - xy$. | x^2-xy | x(x-y) ; Solve $2x - y = 3$ for $y$. | 2x-y=3 | y=2x-3
 Rationalise $\dfrac{1}{\sqrt{2}}$. | \frac{1}{\sqrt2} | \frac{\sqrt2}{2} ; Factor: x²-1 | x^2-1 | (x-1)(x+1)
+Simplify \[\frac{\cos x}{\sin x}.\] | \frac{\cos x}{\sin x} | \cot x ; For $x$, $x^2+x$? | x^2+x | x(x+1)
 Given $x>0$, expand $x(x+2)$, then stop. | x(x+2) | x^2+2x ; 分解因式x^2-4。 | x^2-4 | (x-2)(x+2)
 """),
 )

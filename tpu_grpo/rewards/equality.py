@@ -57,7 +57,7 @@ def same_value(reference: str, attempt: str, question: str) -> bool:
         a, b = value_a, value_b
     if not b or not all(map(str.__eq__, unit_a, unit_b)) or not _equal(a, b):
         return False
-    given = (side for text in between_words(question) for side in [text, *regex.split("=| and | or ", text)])
+    given = (side for text in between_words(question) for side in [text, *regex.split("[=$]| and | or ", text)])
     return terms(value_a) == terms(value_b) or terms(b) not in (terms(_split_unit(x[:MAX_CHARS])[0]) for x in given)
 
 

@@ -4,7 +4,7 @@ import unicodedata
 
 import regex
 
-MAX_CHARS = 1000  # of an answer; bounds the work on degenerate text
+MAX_CHARS = 1000  # in an answer, to bound the work
 
 CHANGES_VALUE = (
     r"(?i:\b(?:or|not|\w+n't|maybe|but|except|than|least|most|above|below|(?<!left )over|under|plus|minus|negative"

@@ -13,7 +13,7 @@ from typing import Any
 
 _NOTATION = r"\\(?:begin|end)\{\w+\}|\d*\\\w?frac|\\(?:cdot|times|div|left|right)|\bor\b|\band\b"
 _ONE_OVER = r"frac\W*1(?= ?[{}])|\b1 ?/|\^\{-1\}"
-_TERM = r"([\d.]+(?:E[-+]?\d+)?|(?<=\\)[a-z]+|sqrt|[^\W_])|(?<=[\w)}]) ?[-+]"
+_TERM = r"([\d.]*\d(?:E[-+]?\d+)?|(?<=\\)[a-z]+|sqrt|[^\W_])|(?<=[\w)}]) ?[-+]"
 
 
 def terms(formula: str) -> list[str]:
@@ -36,7 +36,7 @@ class MathProcess:
             if not self._child or self._child.poll() is not None:
                 self._child = Popen(self._command, stdin=PIPE, stdout=PIPE, text=True, process_group=0)  # no Ctrl-C
                 if self._child.stdout.readline() != "ready\n":
-                    raise RuntimeError("latex2sympy2-extended did not start; is it installed?")
+                    raise RuntimeError("latex2sympy2-extended did not start; install it")
             print(json.dumps([answer, attempt]), file=self._child.stdin, flush=True)
             if reply := self._child.stdout.readline():
                 unless_answered.pop_all()
