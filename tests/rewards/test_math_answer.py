@@ -73,7 +73,7 @@ x=6, y=2 | x=2, y=6 ; a=2, b=6 | x=2, y=6 ; (1,2,3) | (3,2,1) ; 1, 2, 3 | (1,2,3
 2+2=5 | 5 ; x=3=4 | 4 ; 6 | x(x+1)=6 ; 1 | xyz=1 ; y''=y | y'=y ; f'(x) | f(x) ; y^{\prime}=1 | y=1 ; 0 | y''(x)=0
 \$45 | 45 cents ; 5 cm | 5 m ; 5 mm | 5 m ; 5 cm^2 | 5 cm ; 3 miles | 3 meters ; €5 | \$5 ; 50\% | 0.5 ; 0.5 | 50\%
 5\mathrm{j} | 5 ; 2\mathrm{e} | 2 ; 3\text{i} | 3 ; 2\mathbf{v} | 2 ; 3\mathrm{\pi} | 3 ; 2 \sin x | 2 ; 2 ab | 2
-5k | 5
+5k | 5 ; \frac{1}{23} | \frac{12}{3} ; e^{x}+1 | e^{x+1} ; \sqrt{2}x | \sqrt{2x} ; a_{n+1} | a_n+1
 3亿 | 3 ; 3 Millionen | 3 ; 3 миллиона | 3 ; 3 mil | 3 ; 3만 | 3 ; 5 and a half | 5 ; 5 \text{ billion dollars} | 5
 roughly 5 | 5 ; \text{at most } 5 | 5 ; the reciprocal of 8 | 8 ; plus de 20 | 20 ; 5, or 6 | 5 ; 5, and 6 | 5
 (A) or (B) | A ; A) 3 B) 4 | A ; B) 36 | 36 ; A, B | A ; 12,5 | 5, 12 ; 2² | 22 ; 1½ | 11/2 ; 10.50 | 1.5 ; 100 | 1

@@ -1,4 +1,4 @@
-"""Compares two answers. Each is a value, with an optional name and unit."""
+"""Compares answers: values, each with an optional name and unit."""
 
 import unicodedata
 
@@ -12,7 +12,7 @@ _SPELLINGS = [
     (r"(?<!\\)\\[()\[\]]|`|\\!\s*|\\(?:left|right|displaystyle)\b|[.。]\s*$", ""),  # layout
     (r"(?:(?<!\\)\\[, ;]|\\q?quad|[\s~])+", " "),
     (r"\^\{?\\circ\}?", "°"),
-    (r"^\\?(\p{Sc})([\d.,]+)$", r"\2\1"),  # $5 as 5$, and then as 5 dollar
+    (r"^\\?(\p{Sc})([\d.,]+)$", r"\2\1"),  # $5, 5$, 5 dollar
     (r"(?<=^[-\d.,]+) ?\\?([%°\p{Sc}])$", lambda x: " " + unicodedata.name(x[1]).split()[0]),
     (r"\\?[%\p{Sc}\p{So}]|\\(?:mathrm|text)\{([deij])\}|\\mathbf\{(.*?)\}", r"\1\2"),  # signs, fonts
     (r"\\(?:text\w*|mathrm|mbox) ?\{ ?([^{}]*?) ?\} ?", r" ~\1 "),  # ~ starts upright text
@@ -38,6 +38,7 @@ _MEASURE = r"(?:[kcm]m|kg|ml|hr|ft|yd|lb|mph|st|nd|rd|th)s?\b|(?<=^[-\d.,/]+ )[m
 _NOUN = r"(?<= )(?![a-d]+$)(?=[a-z]*[aeiouA-Z])\p{L}[\p{L} ]|[^\W\d_a-zA-Z\p{Greek}]"  # not xy or ab
 _UNIT = rf"(?<=[\d\\].*[^\\a-zA-Z]|\d)(?:~|{_MEASURE}|{_NOUN})(?:[\p{{L}}'/~ ]|\\cdot|\^\{{?-?\d\}}?)*+$"
 _INITIALS = r"(?|(k)ilo|(c)enti|(m)illi|(m)et[er]+|(g)ram|(l)it[er]+|(h)o?u?r|(min)ute|(s)ec(?:ond)?)s?"
+_SPACING = r"(?<!\d) | (?!\d)|(?<=_)\{(\d+)\}"
 _RELATION = r"[=<>≤≥]|\\[lgn]eq?\b"
 _DECIMAL_COMMA = r"(?<=(?:^|= ?)-?\d+),(?=\d+$)"
 
@@ -84,6 +85,6 @@ def _equal(*pair: str) -> bool:
     if all(map(str.isdecimal, pair)):
         return int(pair[0]) == int(pair[1])
     is_prose = any(regex.search(WORD, x) and not regex.search(r"[-+*/^=\\]", x) for x in pair)
-    a, b = (regex.sub(r"[{}]|(?<!\d) | (?!\d)", "", x.casefold() if is_prose or x.isalpha() else x) for x in pair)
+    a, b = (regex.sub(_SPACING, r"\1", x.casefold() if is_prose or x.isalpha() else x) for x in pair)
     misread = regex.search(r"'|\\prime|\d:\d\d\b|\d_", f"{a} {b}")  # by the parser: y', 3:30, 52_8
     return a == b or (not (is_prose or misread) and _MATH.equal(*pair))
