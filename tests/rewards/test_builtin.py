@@ -190,7 +190,7 @@ def test_an_endless_comparison_is_wrong_and_the_next_one_works(capfd):
 def test_the_examples_in_the_docs():
     page = (Path(__file__).parents[2] / "docs/data-and-rewards.md").read_text()
     examples = re.findall(r"^\| `(.+)` \| `(.+?)`.* \| ([01])\.0", page, re.MULTILINE)
-    assert len(examples) == 10
+    assert len(examples) == 16
     assert [grade(completion, answer) for completion, answer, _ in examples] == [int(row[2]) for row in examples]
 
 
