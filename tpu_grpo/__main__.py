@@ -1,8 +1,6 @@
 """`python -m tpu_grpo`, the same as `tpu-grpo`."""
 
-import sys
-
-from tpu_grpo.cli import main
+from tpu_grpo.cli import run
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run()

@@ -5,6 +5,7 @@ import contextlib
 import faulthandler
 import traceback
 from collections.abc import Sequence
+from typing import NoReturn
 
 import tpu_grpo
 from tpu_grpo.commands import check, evaluate, export, launch, plan, proxy, report, train, translate
@@ -22,6 +23,11 @@ _COMMANDS = {
     "launch": launch,
     "proxy": proxy,
 }
+
+
+def run(argv: Sequence[str] | None = None) -> NoReturn:
+    """The entry point: runs the command, and ends the process with its status."""
+    signals.end_process(main(argv))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,10 +3,14 @@
 import contextlib
 import errno
 import re
+import time
 from collections.abc import Iterator
+from email.utils import parsedate_to_datetime
 
 _BUSY = "(UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED)"
 _PASSING_STATUS = re.compile(rf"\b{_BUSY}:|StatusCode\.{_BUSY}")  # as TensorStore and gRPC write it
+# A streamed reply has status 200 already, so OpenAI's and Anthropic's servers name such a fault in an event.
+_PASSING_EVENT = re.compile(r"\b(overloaded|server|api|rate_limit)_error\b")
 # By name, so that none of these libraries need be imported.
 _PASSING_TYPES = {
     *("ConnectionError", "TimeoutError", "gaierror", "IncompleteRead"),  # Python, and so urllib
@@ -61,10 +65,25 @@ def may_pass(error: BaseException) -> bool:
             return False
         status = _http_status(link)
         if status:
-            return passing or status in (408, 429) or status >= 500
+            return passing or status in (408, 409, 429) or status >= 500
         if kinds & _PASSING_TYPES or getattr(link, "errno", None) in _NO_ROUTE or _PASSING_STATUS.search(str(link)):
             passing = True
+        if hasattr(link, "body") and _PASSING_EVENT.search(str(link.body)):
+            passing = True
     return passing
+
+
+def asked_wait(error: BaseException) -> float:
+    """The seconds for which a server's `Retry-After` asks, or 0."""
+    for link in _causes(error):
+        if isinstance(link, BaseExceptionGroup):
+            return max(map(asked_wait, link.exceptions))
+        for holder in (getattr(link, "response", None), link):
+            with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+                value = holder.headers["retry-after"]  # type: ignore[union-attr]
+                is_date = value[:1].isalpha()
+                return max(0.0, parsedate_to_datetime(value).timestamp() - time.time() if is_date else float(value))
+    return 0.0
 
 
 def classified(error: BaseException, message: str) -> Exception:

@@ -1,6 +1,7 @@
 """The records that carry one step's data: Task, Trajectory, Episode, Group."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -12,6 +13,9 @@ type Message = dict[str, Any]
 
 type StopReason = Literal["stop", "length"]
 """Whether a reply ended by itself, or was cut off at its token limit."""
+
+ENVIRONMENT = "environment"
+"""The name of the reward that an environment or an agent gives."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +83,14 @@ class Episode:
     counts: Mapping[str, int] = field(default_factory=dict)
     starts_in_thinking: bool = False  # the chat template opened a <think> just before the completion
     measures: Mapping[str, float] = field(default_factory=dict)  # by metric name; each is averaged over a step
+    paid_in_play: bool = False  # its environment or agent gave a number, even 0
+    stand_ins: Mapping[str, float] = field(default_factory=dict)
+    """For each reward function that scored others of its group and not this one: their weighted mean."""
+
+    @property
+    def compared_reward(self) -> float | None:
+        """What is held against its group's. With the stand-ins, a missing score is neither a gain nor a loss."""
+        return None if self.reward is None else self.reward + sum(self.stand_ins.values())
 
     @property
     def num_sampled(self) -> int:
@@ -101,7 +113,13 @@ class Group:
     @property
     def has_equal_rewards(self) -> bool:
         """Whether no two of its scored episodes differ in reward, so that every advantage is 0."""
-        return len({episode.reward for episode in self.episodes} - {None}) < 2
+        return are_equal(episode.compared_reward for episode in self.episodes)
+
+
+def are_equal(rewards: Iterable[float | None]) -> bool:
+    """Whether those that are not None differ only by rounding, as 0.1 + 0.2 and 0.3 do."""
+    known = [reward for reward in rewards if reward is not None]
+    return not known or math.isclose(min(known), max(known), rel_tol=1e-12, abs_tol=1e-14)
 
 
 def common_prefix(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:

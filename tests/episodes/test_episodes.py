@@ -43,7 +43,9 @@ def play(player, say, *settings, prompts=("Q",), size=1, template=PLAIN, rewards
         engine, builder, config.rollout, config.episode, player=player, grammar=None, has_reward_functions=bool(rewards)
     )
     ready = [ReadyTask(task, builder.encode(task)) for task in tasks]
-    groups = score_groups(RewardCaller(rewards, None), collector.collect(ready, size, Sampling(), (0,)))
+    groups = collector.collect(ready, size, Sampling(), (0,))
+    collector.check(groups)
+    groups = score_groups(RewardCaller(rewards, None), groups)
     return [episode for group in groups for episode in group.episodes], engine.batches, groups
 
 

@@ -20,7 +20,7 @@ def test_sampler_and_trainer_apply_the_temperature_alike():
     assert logprobs[tokens == 0] == pytest.approx(-0.01815, abs=1e-5)
     head = Head(support.mesh(), 2, 0.5)
     logits = jax.jit(head.logits)(jnp.ones((1, 1, 1)), jnp.array([[2.0, 0.0]]))
-    logp, _ = jax.jit(head.read)(logits, jnp.zeros((1, 1), int), None)
+    logp = jax.jit(head.read)(logits, jnp.zeros((1, 1), int), None)
     assert float(logp[0, 0]) == pytest.approx(-0.01815, abs=1e-5)
 
 

@@ -155,9 +155,8 @@ def test_the_gradient_renormalises_policy_and_reference_in_every_turn(checkpoint
         grammar=grammar(),
     )
     batch = support.packed(updater, [Group(Task("0", []), tuple(episodes))])
-    gradient, metrics = updater.gradient(batch.minibatches[0], first=True)
+    gradient, _ = updater.gradient(batch.minibatches[0], first=True)
     assert updater.update(batch)["logprob_gap/max"] < 1e-4
-    assert 0 < metrics["entropy"] < np.log(7)
     for path, expected in flatten(nnx.jit(nnx.grad(loss))(model)).items():
         np.testing.assert_allclose(flatten(gradient)[path], expected, atol=1e-4, err_msg=path)
 

@@ -3,11 +3,9 @@
 import collections
 import contextlib
 import dataclasses
-import logging
 import pickle
 import random
 
-import jax
 import numpy as np
 import pytest
 from flax import nnx
@@ -246,25 +244,11 @@ def test_a_grammar_over_a_split_vocabulary_gives_the_jax_samplers_samples(rollou
         np.testing.assert_allclose(sample.logprobs, other.logprobs, atol=1e-3)
 
 
-@contextlib.contextmanager
-def compilations(caplog):
-    """The names of the programs that are compiled, or fetched from the compile cache, on any thread."""
-    names = []
-    jax.config.update("jax_log_compiles", True)
-    caplog.clear()
-    try:
-        with caplog.at_level(logging.WARNING, "jax"):
-            yield names
-    finally:
-        jax.config.update("jax_log_compiles", False)
-    names += [str(record.args[0]) for record in caplog.records if record.msg.startswith("Compiling %s")]
-
-
-def test_the_start_compiles_what_steps_run_and_no_other_loop(start, model, monkeypatch, caplog):
+def test_the_start_compiles_what_steps_run_and_no_other_loop(start, model, monkeypatch):
     install.load()  # on a CPU this turns precompilation off, which must hold again after this test
     monkeypatch.setenv("SKIP_JAX_PRECOMPILE", "0")
     small = {"rollout_vllm_max_num_seqs": 8, "rollout_vllm_max_num_batched_tokens": 32, "data_parallel_size": 2}
-    with compilations(caplog) as at_the_start:
+    with support.compilations() as at_the_start:
         rollout = start(**FUSED, **small)
     with contextlib.closing(rollout):
         runner = rollout._sampler.model_runner
@@ -275,7 +259,7 @@ def test_the_start_compiles_what_steps_run_and_no_other_loop(start, model, monke
         for lengths in ([1], [9, 40, 3], [70, 2, 30, 17]):
             rollout.release_for_training()
             rollout.update_params(nnx.state(model))
-            with compilations(caplog) as in_a_step:
+            with support.compilations() as in_a_step:
                 rollout.sample(groups(lengths, max_tokens=30, size=5), Sampling(0.7))
                 rollout.sample(groups(lengths, size=1), Sampling(0.0))
             assert in_a_step == []

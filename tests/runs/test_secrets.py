@@ -35,7 +35,8 @@ def reward(completions, api_key):
 
 @pytest.fixture(autouse=True)
 def no_earlier_configs(monkeypatch):
-    monkeypatch.setattr(redaction, "_in_configs", set())
+    monkeypatch.setattr(redaction, "_in_inputs", set())
+    monkeypatch.setattr(redaction, "_named_variables", set())
 
 
 def test_a_run_shows_neither_an_agents_token_nor_a_rewards_key(tmp_path):

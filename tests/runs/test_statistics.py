@@ -1,7 +1,8 @@
 import pytest
 from scipy import stats
 
-from tpu_grpo.runs.statistics import Evaluation, verdict
+from tpu_grpo.runs.statistics import Evaluation
+from tpu_grpo.runs.verdicts import verdict
 
 
 def evaluation(step, rewards, settings="same"):

@@ -12,7 +12,7 @@ from tpu_grpo.update.head import Head
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 1e-2)])
 @pytest.mark.parametrize("grammar", [False, True])
-def test_logprobs_entropy_and_both_gradients_with_a_padded_vocabulary(dtype, tolerance, grammar):
+def test_logprobs_and_both_gradients_with_a_padded_vocabulary(dtype, tolerance, grammar):
     vocab, padded, temperature, random = 64, 66, 0.7, np.random.default_rng(0)
     head = Head(support.mesh(3, 2), vocab, temperature)
     states, weight = (jnp.asarray(random.normal(size=shape) / 2, dtype) for shape in [(3, 5, 16), (16, padded)])
@@ -23,14 +23,14 @@ def test_logprobs_entropy_and_both_gradients_with_a_padded_vocabulary(dtype, tol
 
     @jax.jit
     def ours(states, weight):
-        (logp, entropy), pull_back = jax.vjp(lambda x: head.read(x, ids, words), head.logits(states, weight))
-        (d_logits,) = pull_back((jnp.asarray(scale, jnp.float32), jnp.zeros_like(entropy)))
-        return logp, entropy, head.states_gradient(d_logits, weight), head.weight_gradient(d_logits, states)
+        logp, pull_back = jax.vjp(lambda x: head.read(x, ids, words), head.logits(states, weight))
+        (d_logits,) = pull_back(jnp.asarray(scale, jnp.float32))
+        return logp, head.states_gradient(d_logits, weight), head.weight_gradient(d_logits, states)
 
     s, w = np.asarray(states, np.float64), np.asarray(weight, np.float64)[:, :vocab]
     p = special.softmax(np.where(allowed, s @ w / temperature, -np.inf), axis=-1)
     d_logits = (chosen - p) * scale[..., None] / temperature
     d_weight = np.pad(np.tensordot(s, d_logits, ([0, 1], [0, 1])), [(0, 0), (0, padded - vocab)])
-    expected = np.log(p[chosen]).reshape(3, 5), special.entr(p).sum(axis=-1), d_logits @ w.T, d_weight
+    expected = np.log(p[chosen]).reshape(3, 5), d_logits @ w.T, d_weight
     for found, wanted in zip(ours(states, weight), expected, strict=True):
         assert np.linalg.norm(np.asarray(found, np.float64) - wanted) < tolerance * np.linalg.norm(wanted)

@@ -185,7 +185,7 @@ def test_eight_devices_with_small_rows_equal_one_with_a_single_row(checkpoint, o
     rl, groups, expected, change, before = on_one_device
     model, _, updater = make(checkpoint("qwen2"), rl, support.mesh(*shape), tx=optax.sgd(0.1))
     metrics = update(updater, groups)
-    for key in ("loss", "kl", "entropy", "grad_norm", "logprob_gap/tokens"):
+    for key in ("loss", "kl", "grad_norm", "logprob_gap/tokens"):
         assert metrics[key] == pytest.approx(expected[key], rel=1e-4, abs=1e-6)
     assert np.linalg.norm(before - vector(nnx.state(model)) - change) < 1e-4 * np.linalg.norm(change)
     assert model.layers[0].mlp.up_proj.kernel[...].addressable_shards[0].data.shape == (64 // shape[0], 96 // shape[1])

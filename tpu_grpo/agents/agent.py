@@ -22,7 +22,7 @@ from tpu_grpo.config.schema import Config
 from tpu_grpo.episodes.environment import task_record
 from tpu_grpo.episodes.session import EpisodeFailed, Outcome, Session
 from tpu_grpo.errors import InputError, RunError
-from tpu_grpo.system import terminal
+from tpu_grpo.system import credentials, terminal
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +39,10 @@ class AgentPlayer:
     def __init__(self, config: Config) -> None:
         settings = config.episode
         self._is_function, self._gives_reward = settings.command is None, not config.rewards
-        if settings.command and not shutil.which(settings.command[0]):
+        command = credentials.resolve(settings.command, "episode.command")
+        if command and not shutil.which(command[0]):
             raise InputError(
-                f"episode.command starts with {settings.command[0]!r}, which is no program on the PATH. "
+                f"episode.command starts with {command[0]!r}, which is no program on the PATH. "
                 "Write a list of words, such as [python, agent.py]."
             )
         _allow_open_files(1024 + 4 * settings.max_concurrent)
@@ -50,7 +51,7 @@ class AgentPlayer:
         self._sending = threading.Lock()
         self._warned = threading.Lock()  # taken for good by the episode that warns
         with theirs:
-            arguments = [sys.path, theirs.fileno(), os.getpid(), settings.command or settings.agent]
+            arguments = [sys.path, theirs.fileno(), os.getpid(), command or settings.agent]
             self._launcher = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, json.dumps(arguments, default=str)],
                 stdin=subprocess.DEVNULL,
@@ -151,7 +152,9 @@ def _variables(url: str, key: str) -> dict[str, str]:
     direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
     # OPENAI_API_BASE is the older name, which some frameworks prefer where it is set.
     urls = dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), url)
-    return urls | {"OPENAI_API_KEY": key} | dict.fromkeys(("no_proxy", "NO_PROXY"), direct)
+    # The OpenAI Agents SDK would send each episode's conversation to OpenAI as a trace.
+    others = {"OPENAI_API_KEY": key, "OPENAI_AGENTS_DISABLE_TRACING": "1"}
+    return urls | others | dict.fromkeys(("no_proxy", "NO_PROXY"), direct)
 
 
 def _outcome(result: str | float | None, reward: float | None) -> Outcome:

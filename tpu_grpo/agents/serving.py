@@ -114,13 +114,20 @@ def _encode(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
+_NO_RESPONSES = (
+    "The Responses API is not served: use chat completions. "
+    "With the OpenAI Agents SDK, first call agents.set_default_openai_api('chat_completions'). "
+)
+
+
 def application(routes: Sequence[Route], lifespan: Any = None) -> Starlette:
     """An app of these routes that answers every failure, a wrong path too, with an error in OpenAI's shape."""
     served = ", ".join(route.path for route in routes)
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            error = ApiError(error.status_code, f"{error.detail}. This server has {served}.")
+            cure = _NO_RESPONSES if request.url.path.rstrip("/").endswith("/responses") else ""
+            error = ApiError(error.status_code, f"{error.detail}. {cure}This server has {served}.")
         elif not isinstance(error, ApiError):
             logger.error("A call failed inside the server.", exc_info=error)
             error = ApiError(500, "The call failed inside the server. See its log.")

@@ -145,6 +145,11 @@ class Reward(Section):
     def _from_name(cls, value: Any) -> Any:
         return {"function": value} if isinstance(value, str) else value
 
+    @property
+    def label(self) -> str:
+        """Its name in metrics and messages."""
+        return self.name or self.function.rpartition(":")[2]
+
 
 class Rollout(Section):
     """`rollout`: the sampler and its token limits."""

@@ -82,6 +82,8 @@ def parse_yaml(content: bytes | str, source: str) -> Any:
         text = content.decode(errors="ignore") if isinstance(content, bytes) else content
         if "\N{NO-BREAK SPACE}" in text:
             message += " It holds a no-break space, which YAML does not count as a space."
+        if "${env:" in text:
+            message += " Inside { } or [ ], put '${env:NAME}' in quotes."
         raise InputError(message) from None
     except yaml.YAMLError as error:
         raise InputError(f"{source} is not readable text; save it as UTF-8. {str(error).splitlines()[0]}") from None

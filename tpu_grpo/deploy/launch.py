@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from tpu_grpo.config.schema import IN_PYTHON, Config
+from tpu_grpo.config.secrets import refuse_credentials, settings_for_secrets
 from tpu_grpo.deploy.bundle import make_bundle
 from tpu_grpo.deploy.manifests import needs_pathways, to_yaml, training_manifests
 from tpu_grpo.deploy.pods import Manifest, Target
 from tpu_grpo.errors import InputError
+from tpu_grpo.system import credentials
 
 _ANNOTATION_BYTES = 256 << 10
 
@@ -34,11 +36,15 @@ def prepare_launch(config: Config, target: Target, include: Sequence[str]) -> La
             f"The mesh does not match {target.slice.name}: {error} Change it, or --slice; mesh.fsdp=null fills a slice."
         ) from None
     _check_nothing_lives_in_python(config)
+    refuse_credentials(config)
     _check_run_dir(config, target)
     bundle = make_bundle(config, include, target.volume)
     config_map, workload = training_manifests(config, target, bundle)
 
     warnings = list(bundle.warnings)
+    variables = sorted(credentials.names_in(settings_for_secrets(config)))
+    if variables:
+        warnings.append(f"The config uses {', '.join(variables)}, so the Secret of --secret must have each as a key.")
     if _overflows_annotation(config_map):
         warnings.append("The files are too large for a plain kubectl apply. Use kubectl apply --server-side -f -")
     if target.spot and not config.run.checkpoint_every:

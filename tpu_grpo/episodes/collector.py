@@ -11,7 +11,7 @@ from tpu_grpo.episodes.live import Call, LiveEpisode
 from tpu_grpo.episodes.session import Player
 from tpu_grpo.episodes.transcript import Limits
 from tpu_grpo.errors import RunError
-from tpu_grpo.records import Episode, Group, Trajectory
+from tpu_grpo.records import ENVIRONMENT, Episode, Group, Trajectory
 from tpu_grpo.rollout.grammar import Grammar
 from tpu_grpo.rollout.requests import CanEnd, Request, Sample, Sampling
 from tpu_grpo.rollout.stop_strings import StopStrings
@@ -24,7 +24,10 @@ type Seed = tuple[int, ...]
 
 
 class Collector:
-    """Samples episodes from an engine. Without reward functions, a player must give each episode its reward."""
+    """Samples episodes from an engine. Without reward functions, a player must give each episode its reward.
+
+    `seeds_by_wave` is for a run that an earlier release started, whose seeds depend on `episode.max_concurrent`.
+    """
 
     def __init__(
         self,
@@ -36,6 +39,7 @@ class Collector:
         player: Player | None,
         grammar: Grammar | None,
         has_reward_functions: bool,
+        seeds_by_wave: bool = False,
     ) -> None:
         self._engine, self._prompts, self._settings = engine, prompts, settings
         self._player, self._grammar, self._has_reward_functions = player, grammar, has_reward_functions
@@ -43,15 +47,13 @@ class Collector:
             rollout.max_completion_tokens, rollout.total_tokens, settings.max_turn_tokens, rollout.stop
         )
         self._max_prompt_tokens = rollout.max_prompt_tokens
-        self._warned = False
+        self._seeds_by_wave, self._warned = seeds_by_wave, False
 
     def collect(self, tasks: Sequence[ReadyTask], size: int, sampling: Sampling, seed: Seed) -> list[Group]:
-        """A group of `size` episodes for each task. The reward functions have not seen them yet."""
+        """A group of `size` episodes for each task. Neither the reward functions nor `check` has seen them yet."""
         with self.stream(len(tasks), size, sampling, seed) as stream:
             stream.add(tasks)
-            groups = stream.drain()
-        self.check(groups)
-        return groups
+            return stream.drain()
 
     def stream(
         self, most: int, size: int, sampling: Sampling, seed: Seed
@@ -61,16 +63,19 @@ class Collector:
             return self._played(self._player, most, size, sampling, seed)
         return self._completed(most, size, sampling, seed)
 
-    def check(self, groups: Sequence[Group]) -> None:
-        """Stops the run if too many of the episodes failed, and warns once of a first prompt that is too long."""
+    def check(self, groups: Sequence[Group], total: int | None = None) -> None:
+        """Stops the run if too many episodes failed, and warns once of a first prompt that is too long.
+
+        The share is of `total` episodes, where the groups are only some of them.
+        """
         if not self._player:
             return
         episodes = [episode for group in groups for episode in group.episodes]
         failed = [(group.task.id, episode.error) for group in groups for episode in group.episodes if episode.error]
-        limit = self._settings.max_failed_fraction
-        if len(failed) > limit * len(episodes):
+        limit, total = self._settings.max_failed_fraction, total or len(episodes)
+        if len(failed) > limit * total:
             raise RunError(
-                f"{len(failed)} of {len(episodes)} episodes failed, more than episode.max_failed_fraction "
+                f"{len(failed)} of {total} episodes failed, more than episode.max_failed_fraction "
                 f"({limit:g}). The first was of task {failed[0][0]!r}: {failed[0][1]}"
             )
         self._warn_of_long_openings(episodes)
@@ -89,11 +94,12 @@ class Collector:
     def _played(self, player: Player, most: int, size: int, sampling: Sampling, seed: Seed) -> Iterator[GroupStream]:
         settings = self._settings
         groups_at_once = max(settings.max_concurrent // size, 1)
-        capacity = groups_at_once * size
+        wave = groups_at_once * size
+        capacity = min(wave, settings.max_concurrent)
 
         def to_request(call: Call) -> Request:
-            # Stored evaluations are compared with new ones, so an episode's stream keeps these very words.
-            words = (*seed, *divmod(call.episode, capacity), call.turn)
+            place = divmod(call.episode, wave) if self._seeds_by_wave else (0, call.episode)
+            words = (*seed, *place, call.turn)
             return Request(call.prompt, call.max_tokens, words, call.episode, self._grammar, self._can_end(call.stop))
 
         demand = Demand(min(most, groups_at_once), size, conversations=True, timed=not settings.lockstep)
@@ -146,7 +152,8 @@ class Collector:
             completion=completion,
             starts_in_thinking=is_last_reply and live.session.starts_in_thinking,
             reward=outcome.reward,
-            reward_parts={} if outcome.reward is None else {"environment": outcome.reward},
+            reward_parts={} if outcome.reward is None else {ENVIRONMENT: outcome.reward},
+            paid_in_play=outcome.reward is not None and not outcome.unpaid,
             counts={"episodes/turns": len(transcript.turns), **outcome.counts},
             measures=outcome.measures,
         )

@@ -101,9 +101,8 @@ class Transcript:
                     trained.add(turn)
                 start += len(turn.ids)
             ran_out = self.exhausted and leaf is self.turns[-1]
-            found.append(
-                Trajectory(tokens, sampled, logprobs, "length" if ran_out else leaf.sample.stop_reason, policy_version)
-            )
+            truncated = ran_out or any(turn.sample.stop_reason == "length" for turn in lineage(leaf))
+            found.append(Trajectory(tokens, sampled, logprobs, "length" if truncated else "stop", policy_version))
         return tuple(found)
 
     def _is_latest(self, turn: Turn | None) -> bool:

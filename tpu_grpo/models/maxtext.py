@@ -14,6 +14,7 @@ from tpu_grpo.errors import InputError, classified
 from tpu_grpo.models.architecture import Architecture
 from tpu_grpo.models.decoder import Params, flatten
 from tpu_grpo.models.sharding import FSDP, TP, platform
+from tpu_grpo.system import credentials
 
 EMBEDDING, HEAD = "base.token_embedder.embedding", "base.decoder.logits_dense.kernel"
 """MaxText's names for those two weights."""
@@ -90,7 +91,8 @@ def maxtext_config(settings: MaxText, architecture: Architecture, mesh: Mesh, ro
     if taken := sorted(key for key in settings.overrides if key in ours or key.startswith(("ici_", "dcn_"))):
         raise InputError(f"the trainer sets {', '.join(taken)}; remove that from model.maxtext.overrides")
     base = os.path.join(MAXTEXT_CONFIGS_DIR, "base.yml")
-    return pyconfig.initialize(["", base], **defaults | settings.overrides | ours)
+    overrides = credentials.resolve(settings.overrides, "model.maxtext.overrides")
+    return pyconfig.initialize(["", base], **defaults | overrides | ours)
 
 
 def as_tunix(model: Any) -> Params:

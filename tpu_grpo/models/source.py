@@ -2,13 +2,14 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.models import toy
 from tpu_grpo.models.architecture import Architecture, read_architecture, read_json
-from tpu_grpo.models.tokenizer import load_tokenizer
+from tpu_grpo.models.tokenizer import end_of_reply, load_tokenizer
 
 EXPORT_RECORD = "tpu_grpo.json"
 """In an exported folder: how the model was prompted in training."""
@@ -54,7 +55,9 @@ def export_record(name: str) -> dict[str, Any] | None:
     return read_json(path) if path.exists() else None
 
 
-def describe_model(name: str | os.PathLike[str]) -> tuple[Architecture, Any]:
+def describe_model(
+    name: str | os.PathLike[str], template_kwargs: Mapping[str, Any] | None = None
+) -> tuple[Architecture, Any]:
     """The architecture and the tokenizer, which is None if the folder has no tokenizer files."""
     folder = model_folder(name, weights=False)
     architecture = read_architecture(folder)
@@ -62,4 +65,8 @@ def describe_model(name: str | os.PathLike[str]) -> tuple[Architecture, Any]:
     if tokenizer is None:
         return architecture, None
     stop_ids = {*architecture.stop_ids, tokenizer.eos_token_id} - {None}
+    ending = end_of_reply(tokenizer, template_kwargs or {})
+    if ending is not None and ending not in stop_ids and ending < architecture.vocab_size:
+        stop_ids.add(ending)  # a base model often ships with a chat template, and only the end of a document as a stop
+        architecture = dataclasses.replace(architecture, template_stop=ending)
     return dataclasses.replace(architecture, stop_ids=tuple(sorted(stop_ids))), tokenizer

@@ -18,8 +18,8 @@ _PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
 _ROWS_AT_ONCE = 8192
 
 
-def check_tensors(folder: Path, read: Collection[str] | None = None) -> None:
-    """`read` names the tensors that the loader takes; without it, only the files and the dtypes are checked.
+def check_tensors(folder: Path, read: Collection[str] | None = None, *, tied: bool = False) -> None:
+    """`read` names the tensors that the loader takes; without it, only the files, the dtypes and a `tied` head count.
 
     A tied model may also repeat its embedding as its head.
     """
@@ -39,7 +39,7 @@ def check_tensors(folder: Path, read: Collection[str] | None = None) -> None:
             tensors |= {name: file.get_slice(name) for name in names}
 
         if read is None:
-            read = {name for name in tensors if not _BUFFER.fullmatch(name)}
+            read = {name for name in tensors if not _BUFFER.fullmatch(name) and not (tied and name == _HEAD)}
         unread = [name for name in tensors if name not in read and name != _HEAD and not _BUFFER.fullmatch(name)]
         if unread:
             raise InputError(

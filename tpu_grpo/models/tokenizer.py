@@ -1,7 +1,9 @@
 """Loading and saving a model's tokenizer, and refusing one that loses text. No JAX."""
 
+import hashlib
 import json
 import unicodedata
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,30 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     file = folder / "tokenizer_config.json"
     settings = json.loads(file.read_bytes()) | {"tokenizer_class": "PreTrainedTokenizerFast"}
     file.write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def end_of_reply(tokenizer: Any, template_kwargs: Mapping[str, Any]) -> int | None:
+    """The id of the token with which the chat template ends a reply. None if that is ordinary text."""
+    reply = "ThisIsTheReply"
+    turns = [("user", "a"), ("assistant", reply), ("user", "b")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    try:
+        text = tokenizer.apply_chat_template(messages, tokenize=False, **template_kwargs)
+    except Exception:  # There is no template, or it fails, which the first prompt will show with its cause.
+        return None
+    after = text.partition(reply)[2].lstrip()
+    added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
+    found = [content for content in added if content.strip() and after.startswith(content)]
+    return added[max(found, key=len)] if found else None
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    """Of what decides a text's ids, and not of how the files or a version of the library spell it."""
+    model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+    merges = [each if isinstance(each, str) else " ".join(each) for each in model.get("merges", [])]
+    probe = tokenizer.encode(_PROBE + " Ça va? 你好", verbose=False)
+    content = [sorted(tokenizer.get_vocab().items()), merges, probe, tokenizer.eos_token_id]
+    return f"digest {hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]}"
 
 
 def check_round_trip(tokenizer: Any, question: str) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 import tenacity
 
-from tpu_grpo.errors import InputError, RunError, may_pass
+from tpu_grpo.errors import InputError, RunError, asked_wait, may_pass
 from tpu_grpo.rewards import hints, results
 from tpu_grpo.rewards.functions import RewardFunction
 from tpu_grpo.rewards.keywords import Keywords
@@ -25,6 +26,7 @@ type _Values = list[float | None]
 # Waits of 1, 2, 4 ... 64 seconds, which outlast a rate limit that is counted by the minute.
 _ATTEMPTS = 8
 _BACK_OFF = tenacity.wait_exponential()
+_LONGEST_WAIT = 600.0  # whatever a server asks for, since the chips are held meanwhile
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +64,11 @@ class RewardCaller:
     def weights(self) -> dict[str, float]:
         """Each function's weight, by its label. A score's other parts are only metrics."""
         return {reward.name: reward.weight for reward in self._rewards}
+
+    @property
+    def neutral_weights(self) -> dict[str, float]:
+        """Those of the functions whose None is neither a gain nor a loss. TRL counts it as 0."""
+        return {reward.name: reward.weight for reward in self._rewards if reward.style != "trl"}
 
     def score(self, samples: Sequence[Completion]) -> list[Score]:
         """Score each completion against its task."""
@@ -117,6 +124,11 @@ class RewardCaller:
         return rewards, results.numbers(logged, len(samples))
 
     def _advice(self, reward: RewardFunction, failure: _CallFailed) -> str:
+        if isinstance(failure.__cause__, subprocess.SubprocessError):
+            return (
+                " If it runs the model's code, that will sometimes hang or fail. "
+                "Catch subprocess.SubprocessError in the reward, and give that sample a score, such as 0."
+            )
         raw_prompts = bool(self.run.prompts and self.run.prompts.raw)
         contract = " It must return a list with one number, or None, for each completion."
         if STYLES[reward.style].one_by_one:
@@ -132,7 +144,7 @@ class RewardCaller:
 
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_is_passing),
-            wait=_BACK_OFF,
+            wait=_wait,
             stop=tenacity.stop_after_attempt(_ATTEMPTS),
             before_sleep=announce,
             reraise=True,
@@ -222,6 +234,11 @@ class RewardCaller:
 async def _gathered(started: Sequence[Any]) -> list[Any]:
     finished = iter(await asyncio.gather(*filter(inspect.isawaitable, started)))
     return [next(finished) if inspect.isawaitable(each) else each for each in started]
+
+
+def _wait(state: tenacity.RetryCallState) -> float:
+    failure = state.outcome.exception() if state.outcome else None
+    return max(_BACK_OFF(state), min(asked_wait(failure), _LONGEST_WAIT) if failure else 0)
 
 
 def _is_passing(failure: BaseException) -> bool:

@@ -1,6 +1,9 @@
 """The total reward that counts as a pass. It goes by the config alone, since a report loads no reward function."""
 
+from collections.abc import Collection
+
 from tpu_grpo.config.schema import IN_PYTHON, Config
+from tpu_grpo.records import ENVIRONMENT
 
 _PENALTIES = {
     "overlong_penalty",
@@ -12,11 +15,14 @@ _PENALTIES = {
 """Ours and TRL's, which give 0 at best."""
 
 
-def pass_reward(config: Config) -> float:
-    """`eval.pass_reward`, or else full marks: 1 from each reward function, and from an environment or a lone agent."""
+def marks(config: Config) -> dict[str, float]:
+    """What each reward adds to the total when it gives 1, or a penalty when it gives 0."""
+    found = {reward.label: max(reward.weight, 0) * (reward.function not in _PENALTIES) for reward in config.rewards}
+    return found | ({ENVIRONMENT: 1.0} if config.episode.played else {})
+
+
+def pass_reward(config: Config, scorers: Collection[str] | None = None) -> float:
+    """`eval.pass_reward`, or else full marks: those of the rewards that have scored, by default of all."""
     if config.eval.pass_reward is not None:
         return config.eval.pass_reward
-    full_marks = sum(max(reward.weight, 0) for reward in config.rewards if reward.function not in _PENALTIES)
-    if config.episode.environment:
-        full_marks += 1
-    return full_marks or 1.0
+    return sum(mark for name, mark in marks(config).items() if scorers is None or name in scorers) or 1.0

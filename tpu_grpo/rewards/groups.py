@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def score_groups(
     scored = []
     for group in groups:
         episodes = [episode if episode.error else _with_score(episode, next(scores)) for episode in group.episodes]
-        scored.append(Group(group.task, tuple(episodes)))
+        scored.append(Group(group.task, _with_stand_ins(episodes, rewards.neutral_weights)))
     return scored
 
 
@@ -66,3 +66,13 @@ def _with_score(episode: Episode, score: Score) -> Episode:
     terms = [term for term in (episode.reward, score.total) if term is not None]
     parts = {**episode.reward_parts, **score.parts}
     return dataclasses.replace(episode, reward=sum(terms) if terms else None, reward_parts=parts)
+
+
+def _with_stand_ins(group: Sequence[Episode], weights: Mapping[str, float]) -> tuple[Episode, ...]:
+    means = {}
+    for name, weight in weights.items():
+        scores = [score for episode in group if (score := episode.reward_parts.get(name)) is not None]
+        if scores:
+            means[name] = weight * float(np.mean(scores))
+    missing = [{name: means[name] for name in means if each.reward_parts.get(name) is None} for each in group]
+    return tuple(dataclasses.replace(each, stand_ins=found) for each, found in zip(group, missing, strict=True))

@@ -9,7 +9,7 @@ from tpu_grpo.models.sharding import ceil_div, pad_to_multiple
 
 _BLOCK = 256
 FORBIDDEN = -1e20
-"""The logit of a token that cannot be drawn. It is finite, so that an entropy or a gradient there is 0, not NaN."""
+"""The logit of a token that cannot be drawn. It is finite, so that a gradient there is 0, not NaN."""
 
 
 def token_key(request_key: UInt32[Array, " 2"], index: Int[Array, ""]) -> PRNGKeyArray:

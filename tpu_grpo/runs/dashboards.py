@@ -12,7 +12,7 @@ from typing import Any
 from tpu_grpo.config.schema import Config
 from tpu_grpo.errors import MissingExtra, RunError
 from tpu_grpo.runs import storage
-from tpu_grpo.runs.folder import RunFolder
+from tpu_grpo.runs.folder import RUN_ID, RunFolder
 from tpu_grpo.system import redaction
 
 _UPLOAD_SECONDS = 60
@@ -44,7 +44,8 @@ class Dashboards(contextlib.ExitStack):
         if config.run.wandb_project and folder.leader:
             import wandb
 
-            identity = hashlib.sha256(str(folder.path).encode()).hexdigest()[:16]
+            # A run that an earlier release started is known there by its path.
+            identity = folder.fingerprint(RUN_ID) or hashlib.sha256(str(folder.path).encode()).hexdigest()[:16]
             shown = redaction.without_secrets(config.model_dump(mode="json"))
             settings = {"name": folder.path.name, "config": shown, "resume": "allow"}
             try:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,10 +13,14 @@ from etils import epath
 from tpu_grpo.config.limits import CEILINGS
 from tpu_grpo.config.loading import Override, build_config, by_key, dump_config, load_config, parse_sections
 from tpu_grpo.config.schema import Config
+from tpu_grpo.config.secrets import written_credentials
 from tpu_grpo.errors import InputError, classified
 from tpu_grpo.runs import log_lines, storage
 from tpu_grpo.runs.lock import lock
 from tpu_grpo.system import redaction, terminal
+
+TOKENIZER, RUN_ID = "tokenizer", "run id"
+"""In a run's identity, unless an earlier release started it. The id is random, and only tells runs apart."""
 
 
 class RunFolder:
@@ -72,6 +77,8 @@ class RunFolder:
     def record(self, config: Config) -> None:
         """Makes this the stored config."""
         storage.write_whole(self._config_file, dump_config(config))
+        if written_credentials(config) and storage.is_local(self._config_file):  # from an earlier release
+            os.chmod(self._config_file, 0o600)
         self._config, self._sections = config, config.model_dump()
 
     def continue_with(self, config: Config, step: int) -> None:
@@ -133,7 +140,9 @@ def claim(config: Config, fingerprints: Mapping[str, str | None]) -> Iterator[Ru
             _refuse_if_only_logs_remain(folder, stored.train.steps)
             resumes = True
         if not resumes:  # a resumed run may yet be refused, and then must leave the folder as it was
-            storage.write_whole(folder.identity, json.dumps(identity, indent=2) + "\n")
+            storage.write_whole(
+                folder.identity, json.dumps(identity | {RUN_ID: uuid.uuid4().hex[:16]}, indent=2) + "\n"
+            )
             folder.record(config)
         try:
             yield folder
@@ -199,7 +208,7 @@ def _check_same(stored: dict[str, Any], wanted: dict[str, Any], folder: RunFolde
     paths = [str(identity.get("model.name")) for identity in (stored, wanted)]
     if all(map(os.path.isabs, paths)) and len(set(map(os.path.basename, paths))) == 1:
         stored = stored | {"model.name": paths[1]}  # the folder has moved; a checkpoint checks the weights themselves
-    changes = _differences(stored, wanted)
+    changes = _differences({TOKENIZER: wanted.get(TOKENIZER)} | stored, wanted)
     if changes:
         lines = [f"{folder.path} holds a different run:", *changes]
         raise InputError("\n".join([*lines, "Restore those settings to resume it, or choose another run.dir."]))

@@ -42,6 +42,7 @@ class _TaskResult(BaseModel):
     reward: Annotated[list[float | None], Field(min_length=1)]
     rewards: dict[str, float | None]
     verdicts: _Verdicts | None = None
+    pass_reward: float = 1.0
 
 
 class EvaluationLine(LogLine):
@@ -53,6 +54,7 @@ class EvaluationLine(LogLine):
     pass_reward: float
     tasks: Annotated[list[_TaskResult], Field(min_length=1)]
     confirms: str | None = None
+    weights: dict[str, float] | None = None
 
     @model_validator(mode="after")
     def _equal_samples(self) -> Self:

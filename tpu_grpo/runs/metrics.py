@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tpu_grpo.records import Group
+from tpu_grpo.records import Episode, Group
 from tpu_grpo.tasks.history import PASS_REWARD, TRUE_REWARD
 
 type Metrics = dict[str, float | None]
@@ -18,7 +18,7 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
     lengths = [episode.num_sampled for episode in episodes]
     metrics: Metrics = {
-        "reward/mean": mean(rewards),
+        "reward/mean": cautious_mean([episode.reward for episode in episodes]),
         "reward/std": float(np.std(rewards)) if rewards else None,
         "groups/equal_fraction": mean([group.has_equal_rewards for group in groups]),
         "samples/unscored": len(episodes) - len(rewards),
@@ -26,9 +26,12 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
         "length/mean": mean(lengths),
         "length/max": max(lengths),
         "tokens/sampled": sum(lengths),
+        "entropy": _entropy(episodes),
     }
     for name in dict.fromkeys(name for episode in episodes for name in episode.reward_parts):
-        metrics[f"rewards/{name}"] = mean([episode.reward_parts.get(name) for episode in episodes])
+        # A sample that the function leaves to other rewards, as it does its whole group, is not its failure.
+        own = [e for e in episodes if e.reward_parts.get(name) is not None or e.reward is None or name in e.stand_ins]
+        metrics[f"rewards/{name}"] = cautious_mean([episode.reward_parts.get(name) for episode in own])
     if any(episode.messages or episode.error for episode in episodes):
         metrics["episodes/failed"] = sum(episode.error is not None for episode in episodes)
     for name in dict.fromkeys(name for episode in episodes for name in episode.counts):
@@ -37,7 +40,8 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
         metrics[name] = mean([episode.measures.get(name) for episode in episodes])
     verifications = [group for group in groups if group.task.columns.get(TRUE_REWARD) is not None]
     if verifications:
-        metrics["verification/reward"] = mean([episode.reward for group in verifications for episode in group.episodes])
+        verdicts = [episode.reward for group in verifications for episode in group.episodes]
+        metrics["verification/reward"] = cautious_mean(verdicts)
         metrics["verification/balanced_accuracy"] = _balanced_accuracy(verifications)
     return metrics
 
@@ -91,12 +95,25 @@ def mean(values: Sequence[float | None]) -> float | None:
     return float(np.mean(known)) if known else None
 
 
+def cautious_mean(rewards: Sequence[float | None]) -> float | None:
+    """With each None as 0, or as the lowest reward if that is lower. None if all are None."""
+    known = [reward for reward in rewards if reward is not None]
+    return mean(known + [min(*known, 0.0)] * (len(rewards) - len(known))) if known else None
+
+
+def _entropy(episodes: Sequence[Episode]) -> float | None:
+    """Minus a sampled token's logprob is an unbiased estimate of the entropy that it was drawn with."""
+    logprobs = [each.logprobs[each.sampled] for episode in episodes for each in episode.trajectories]
+    tokens = sum(map(len, logprobs))
+    return -sum(float(each.sum(dtype=np.float64)) for each in logprobs) / tokens if tokens else None
+
+
 def _balanced_accuracy(verifications: Sequence[Group]) -> float | None:
     """The share of verdicts that pass, on right rollouts and on wrong ones, averaged. None unless there are both."""
     passed: dict[bool, list[float]] = {True: [], False: []}
     for group in verifications:
         true_reward, least = group.task.columns[TRUE_REWARD], group.task.columns.get(PASS_REWARD, 1.0)
         if isinstance(true_reward, numbers.Real):  # a user's own hook may store anything there
-            rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
-            passed[bool(true_reward >= least)] += [reward >= least for reward in rewards]
+            rewards = [episode.reward for episode in group.episodes]
+            passed[bool(true_reward >= least)] += [reward is not None and reward >= least for reward in rewards]
     return mean([mean(each) for each in passed.values()]) if all(passed.values()) else None

@@ -89,4 +89,5 @@ class Monitor(contextlib.ExitStack):
         """Shows an evaluation, if there was one."""
         if evaluation is not None:
             terminal.say(evaluation.describe())
-            self._dashboards.log(evaluation.step, {f"eval/{k}": v.mean for k, v in evaluation.estimates().items()})
+            means = {f"eval/{name}": estimate.mean for name, estimate in evaluation.estimates().items()}
+            self._dashboards.log(evaluation.step, means | {"eval/unscored": evaluation.unscored})

@@ -11,7 +11,7 @@ from tpu_grpo.errors import InputError
 from tpu_grpo.runs import charts, storage
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.runs.page import LoggedRun, render
-from tpu_grpo.runs.statistics import verdict_between
+from tpu_grpo.runs.verdicts import verdict_between
 from tpu_grpo.system import redaction
 
 MAX_RUNS = 8

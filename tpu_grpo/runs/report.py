@@ -9,16 +9,18 @@ import numpy as np
 from etils import epath
 
 from tpu_grpo.config.loading import shown_config
-from tpu_grpo.rewards.full_marks import pass_reward
+from tpu_grpo.config.schema import Config
+from tpu_grpo.rewards.full_marks import marks, pass_reward
 from tpu_grpo.runs import charts, storage
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.runs.metrics import diagnose, mean
 from tpu_grpo.runs.page import LoggedRun, render
-from tpu_grpo.runs.statistics import verdict
+from tpu_grpo.runs.verdicts import verdict
 
 _SAMPLE_STEPS = 24
 _RECENT_STEPS = 10
-_NEARLY_ALL = 0.95
+_NEAR_FULL_MARKS = 0.95
+_NEARLY_ALL_GROUPS = 0.8
 
 
 def write_report(folder: RunFolder) -> epath.Path:
@@ -26,7 +28,7 @@ def write_report(folder: RunFolder) -> epath.Path:
     run = LoggedRun(folder, folder.path.name)
     recent = run.metrics[-_RECENT_STEPS:]
     averages = {key: mean([line.get(key) for line in recent]) for line in recent for key in line}
-    solved = _has_risen_to_full_marks(run) and (averages.get("groups/equal_fraction") or 0) > 0.5
+    solved, stalled = _idle_steps(run)
     page = render(
         "report.html",
         run.name,
@@ -37,6 +39,7 @@ def write_report(folder: RunFolder) -> epath.Path:
         averages=averages,
         recent=len(recent),
         solved=solved,
+        stalled=stalled,
         warnings=[text for kind, text in diagnose(averages).items() if recent and not (solved and kind == "equal")],
         evaluations=run.evaluations,
         verdict=verdict(run.evaluations[0], run.evaluations[-1]) if len(run.evaluations) > 1 else None,
@@ -47,12 +50,44 @@ def write_report(folder: RunFolder) -> epath.Path:
     return path
 
 
-def _has_risen_to_full_marks(run: LoggedRun) -> bool:
-    """A reward that was always there may simply not tell samples apart."""
-    rewards = [reward for _, reward in run.series("reward/mean")]
-    if not rewards:
-        return False
-    return rewards[0] < _NEARLY_ALL * pass_reward(run.config) <= statistics.fmean(rewards[-_RECENT_STEPS:])
+def _idle_steps(run: LoggedRun) -> tuple[str | None, str | None]:
+    """What to say of the steps in which nearly all groups were equal: of those that were solved, and of the rest.
+
+    Either kind counts if it makes up a fifth of the run, or half of its recent steps.
+    """
+    scored = [line for line in run.metrics if line.get("reward/mean") is not None]
+    idle = [line for line in scored if (line.get("groups/equal_fraction") or 0) >= _NEARLY_ALL_GROUPS]
+    recent = [line["step"] for line in scored[-_RECENT_STEPS:]]
+
+    def opening(lines: list[dict[str, Any]]) -> str | None:
+        are_recent = sum(line["step"] in recent for line in lines)
+        if not lines or (len(lines) < len(scored) / 5 and are_recent < len(recent) / 2):
+            return None
+        reward = statistics.fmean(line["reward/mean"] for line in lines)
+        return (
+            f"In {len(lines)} of {len(scored)} steps, between steps {lines[0]['step']} and {lines[-1]['step']}, nearly "
+            f"all groups had equal rewards, with a mean of {reward:.3g}"
+        )
+
+    solved = opening([line for line in idle if _is_near_full_marks(run.config, line)])
+    stalled = opening([line for line in idle if not _is_near_full_marks(run.config, line)])
+    if solved and _is_near_full_marks(run.config, scored[0]):
+        return None, f"{solved}. It was at full marks from the start, so the reward may not tell samples apart."
+    return (
+        solved and f"{solved}. That is at or near full marks: the tasks are solved, and the model needs harder tasks.",
+        stalled
+        and f"{stalled}. That is short of full marks, so the tasks are not solved: the model has collapsed to one kind "
+        "of reply, or they are too hard for it. Look at the samples, and at the entropy.",
+    )
+
+
+def _is_near_full_marks(config: Config, line: dict[str, Any]) -> bool:
+    """By the total, or else by each reward on the tasks that it scores, since they may share the tasks out."""
+    if line["reward/mean"] >= _NEAR_FULL_MARKS * pass_reward(config):
+        return True
+    parts = [line.get(f"rewards/{name}") for name, mark in marks(config).items() if mark]
+    known = [part for part in parts if part is not None]
+    return config.eval.pass_reward is None and bool(known) and min(known) >= _NEAR_FULL_MARKS
 
 
 def _charts(run: LoggedRun) -> list[charts.Chart]:

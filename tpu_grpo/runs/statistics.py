@@ -1,4 +1,4 @@
-"""An evaluation's results, their 95% intervals, and the before-and-after verdict.
+"""An evaluation's results, and their 95% intervals.
 
 Tasks are the independent units: a task's samples are averaged first.
 """
@@ -9,12 +9,8 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import stats
-
-from tpu_grpo.runs.metrics import mean
-
-FULL_DIGEST = "2:"
-"""Starts a digest that covers the answers and the episode settings, which those of the first release do not."""
 
 
 class Estimate(NamedTuple):
@@ -28,10 +24,12 @@ class Estimate(NamedTuple):
         return f"{self.mean:.3f} [{self.low:.3f}, {self.high:.3f}]"
 
 
-def mean_interval(values: Sequence[float]) -> Estimate:
+def mean_interval(values: NDArray[np.float64], confidence: float = 0.95) -> Estimate:
     """Student's t."""
     centre, count = float(np.mean(values)), len(values)
-    margin = stats.t.ppf(0.975, count - 1) * np.std(values, ddof=1) / math.sqrt(count) if count > 1 else math.inf
+    if count < 2:
+        return Estimate(centre, -math.inf, math.inf)
+    margin = stats.t.ppf((1 + confidence) / 2, count - 1) * np.std(values, ddof=1) / math.sqrt(count)
     return Estimate(centre, centre - margin, centre + margin)
 
 
@@ -52,6 +50,7 @@ def pass_at(k: int, samples: int, right: int) -> float:
 class Evaluation:
     """One line of eval.jsonl. A task holds its `id`, each sample's `reward`, and the mean of each of `rewards`.
 
+    It holds its own `pass_reward` where not all the rewards score it.
     Under self-verification it also holds `verdicts`: whether each `right` and each `wrong` rollout was judged so.
     """
 
@@ -60,11 +59,22 @@ class Evaluation:
     pass_reward: float
     tasks: list[dict[str, Any]]
     confirms: str | None = None  # the older digest of a baseline that gave the same rewards under these settings
+    weights: dict[str, float] | None = None  # of the rewards in the total, by name
 
     @property
-    def has_full_digest(self) -> bool:
-        """Whether `settings` covers the answers and the episode settings."""
-        return self.settings.startswith(FULL_DIGEST)
+    def is_from_an_earlier_release(self) -> bool:
+        """Those graded differently, and the first left the answers and the episode settings out of its digest."""
+        return self.weights is None
+
+    @property
+    def reward_names(self) -> list[str]:
+        """Of all that scored a task."""
+        return list(dict.fromkeys(name for task in self.tasks for name in task["rewards"]))
+
+    @property
+    def unscored(self) -> int:
+        """How many samples failed, or lack a reward that others of their task have."""
+        return int(np.isnan(self.samples()).sum())
 
     @property
     def task_ids(self) -> list[str]:
@@ -75,19 +85,36 @@ class Evaluation:
         """Its line of eval.jsonl."""
         return {key: value for key, value in asdict(self).items() if value is not None}
 
+    def samples(self, name: str | None = None) -> NDArray[np.float64]:
+        """The total rewards as `[tasks, samples]`, NaN where unscored. With a `name`, each task's mean of that one."""
+        totals = np.array([task["reward"] for task in self.tasks], np.float64)
+        if name is None:
+            return totals
+        means = np.array([task["rewards"].get(name) for task in self.tasks], np.float64)
+        return np.where(np.isnan(totals), np.nan, means[:, None])
+
     def estimates(self) -> dict[str, Estimate]:
-        """The total reward, each function's, pass@1 and pass@k, by name."""
-        columns = {"reward": [mean(task["reward"]) for task in self.tasks]}
-        for name in dict.fromkeys(name for task in self.tasks for name in task["rewards"]):
-            columns[f"rewards/{name}"] = [task["rewards"].get(name) for task in self.tasks]
-        known = {name: [value for value in column if value is not None] for name, column in columns.items()}
-        estimates = {name: mean_interval(column) for name, column in known.items() if column}
-        samples = len(self.tasks[0]["reward"])
+        """The total reward, each function's, pass@1 and pass@k, by name.
+
+        An unscored sample does not pass, and counts as 0, or as the lowest reward if that is lower.
+        """
+        estimates, totals = {}, self.samples()
+        for label, name in ({"reward": None} | {f"rewards/{name}": name for name in self.reward_names}).items():
+            values = self.samples(name)
+            left_to_others = np.isnan(values).all(axis=1) & ~np.isnan(totals).all(axis=1)
+            if not np.isnan(values).all():
+                filled = np.nan_to_num(values[~left_to_others], nan=min(np.nanmin(values), 0))
+                estimates[label] = mean_interval(filled.mean(axis=1))
+        samples = totals.shape[1]
         # The tolerance lets weights such as 0.7 + 0.2 + 0.1 reach 1.
-        right = [sum(r is not None and r >= self.pass_reward - 1e-9 for r in task["reward"]) for task in self.tasks]
+        right = (totals >= np.array(self._pass_rewards)[:, None] - 1e-9).sum(axis=1).tolist()
         for k in sorted({1, samples}):
             estimates[f"pass@{k}"] = rate_interval([pass_at(k, samples, count) for count in right])
         return estimates | self._balanced_accuracy()
+
+    @property
+    def _pass_rewards(self) -> list[float]:
+        return [task.get("pass_reward", self.pass_reward) for task in self.tasks]
 
     def _balanced_accuracy(self) -> dict[str, Estimate]:
         """Nothing unless both kinds of rollout were judged. Averaging the two intervals errs on the wide side."""
@@ -101,74 +128,6 @@ class Evaluation:
         """The estimates, as lines for the terminal."""
         lines = [f"  {name:<31} {estimate}" for name, estimate in self.estimates().items()]
         title = f"Evaluation at step {self.step} on {len(self.tasks)} tasks, with 95% intervals"
-        return "\n".join([f"{title} (a reward of {self.pass_reward:g} passes):", *lines])
-
-
-def verdict(before: Evaluation, after: Evaluation) -> str:
-    """Compares each task's mean reward with its own."""
-    if before.settings not in (after.settings, after.confirms) or before.task_ids != after.task_ids:
-        if after.has_full_digest and not before.has_full_digest:
-            return (
-                "No verdict: an earlier version made the first evaluation without recording its answers and episode "
-                "settings, and its rewards could not be reproduced. `tpu-grpo eval` compares afresh."
-            )
-        return "No verdict: the evaluation's tasks or settings changed during the run. `tpu-grpo eval` compares afresh."
-    change = paired_change(before, after)
-    if change is None:
-        return "No verdict: no task was scored both times."
-    word = {1: "improved", -1: "got worse", 0: "no measurable change"}[change.sign]
-    return (
-        f"Verdict: {word}. Held-out reward went from {change.before:.3f} at step {before.step} to "
-        f"{change.after:.3f} at step {after.step}; {change}."
-    )
-
-
-def verdict_between(name: str, evaluation: Evaluation, other_name: str, other: Evaluation) -> str:
-    """Compares two runs, task by task."""
-    match = evaluation.settings == other.settings and evaluation.task_ids == other.task_ids
-    change = paired_change(evaluation, other) if match else None
-    if change is None:
-        return (
-            f"No verdict on {other_name} against {name}: their held-out tasks, rewards or sampling differ, or an "
-            "earlier version did not record them."
-        )
-    word = {1: "is better than", -1: "is worse than", 0: "does not measurably differ from"}[change.sign]
-    return (
-        f"Verdict: {other_name} {word} {name}. Held-out reward is {change.after:.3f} at step {other.step} against "
-        f"{change.before:.3f} at step {evaluation.step}; {change}."
-    )
-
-
-@dataclass(frozen=True)
-class Change:
-    """How the mean rewards of the same tasks differ between two evaluations."""
-
-    before: float
-    after: float
-    estimate: Estimate
-    num_tasks: int
-    num_changed: int
-
-    @property
-    def sign(self) -> int:
-        """1 or -1, or 0 if the change is not measurable."""
-        # A t interval overstates a few tasks that all move one way. By chance, m tasks do so 2 times in 2^m.
-        if self.num_changed < 6 or self.estimate.low <= 0 <= self.estimate.high:
-            return 0
-        return 1 if self.estimate.mean > 0 else -1
-
-    def __str__(self) -> str:
-        return (
-            f"the paired change over {self.num_tasks} tasks is {self.estimate}, and {self.num_changed} of them changed"
-        )
-
-
-def paired_change(before: Evaluation, after: Evaluation) -> Change | None:
-    """Over the tasks that both scored, or None if there are none."""
-    means = [(mean(a["reward"]), mean(b["reward"])) for a, b in zip(before.tasks, after.tasks, strict=True)]
-    pairs = np.array([pair for pair in means if None not in pair])
-    if not len(pairs):
-        return None
-    differences = pairs[:, 1] - pairs[:, 0]
-    estimate = mean_interval(differences.tolist())
-    return Change(pairs[:, 0].mean(), pairs[:, 1].mean(), estimate, len(pairs), int(np.count_nonzero(differences)))
+        passing = " or ".join(f"{reward:g}" for reward in sorted(set(self._pass_rewards)))
+        unscored = f"  {'unscored samples':<31} {self.unscored} of {self.samples().size}"
+        return "\n".join([f"{title} (a reward of {passing} passes):", *lines, unscored])

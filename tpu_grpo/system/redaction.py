@@ -1,40 +1,52 @@
-"""Keeps keys, tokens and passwords out of what is shown or logged. Their names give them away."""
+"""Keeps keys, tokens and passwords out of what is shown or logged, by their values."""
 
 import contextlib
 import functools
 import os
 import re
 import sys
-from collections.abc import Iterator
+import urllib.parse
+from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
+
+from tpu_grpo.records import Task
+from tpu_grpo.system import credentials
 
 HIDDEN = "[hidden]"
 
 _SHORTEST_PIECE = 16  # of a secret that a message has cut short
-_SHORTEST = 8  # a placeholder such as EMPTY or none would also match ordinary text
-# These are matched against a name in lower case, with only its letters.
-_SURE = re.compile(
-    "(secret|password|passwd|passphrase|credentials?|authorization|cookie"
-    "|(api|access|secret|private|subscription)keys?|(api|access|auth|bearer|refresh|session|hf|hub)token)$"
-)
-_UNSURE = re.compile("(key|token|auth)$")  # judge_key, but also answer_key and eos_token
-_UNSURE_VARIABLE = re.compile(r"(?i)(^|_)(keys?|token|auth|pat|pass|secret)(_|$)")  # also HF_TOKEN_WRITE
-_ONE_WORD = re.compile(r"[\w.+/=~:-]+")
-_PLAIN_WORDS = re.compile(r"[a-zA-Z]{1,12}([_./-][a-zA-Z]{1,12})*[_.]?\d{0,2}")
-_ORDINARY = re.compile(r"[a-zA-Z]{1,12}|/[\w.-]+/[\w./-]+|https?://.*")  # one word, a path or an address
-_URL_PASSWORD = re.compile(r"(?:://[^/\s:@]*:(?=[^/\s@]+@)|[?&](?:api_?)?(?:key|token)=)([^/\s@&]+)")
+_SHORTEST_NAMED = 4  # anything shorter would also match ordinary text
+_SECRET_VARIABLE = re.compile(r"(?i)(^|_)(keys?|token|auth|pat|pass|secret)(_|$)")  # also HF_TOKEN_WRITE
+_ORDINARY = re.compile(r"[a-zA-Z]{1,12}|/[\w.-]+/[\w./-]+|https?://.*|.*[^\w.+/=~:-].*")  # a word, path, URL or text
 
-_in_configs: set[str] = set()
+_in_inputs: set[str] = set()
+_named_variables: set[str] = set()
 
 
 def remember(settings: Any) -> None:
-    """From now on `hide` also hides the secrets among these settings."""
-    _in_configs.update(_secrets(settings, ""))
+    """From now on `hide` also hides the secrets that these settings name, or write out."""
+    _named_variables.update(credentials.names_in(settings))
+    _in_inputs.update(text for _, text, _ in credentials.literals(settings) if len(text) >= credentials.SHORTEST)
+
+
+def remember_columns(tasks: Sequence[Task]) -> None:
+    """Likewise for the credentials in each column that is named for one, or that holds one in the first row."""
+    # A column `secret` is what a game's player must guess.
+    names = set().union(*(task.columns for task in tasks)) - {"secret"}
+    for name in names:
+        if credentials.is_credentials_name(name) or _credentials_in(tasks[0], name):
+            _in_inputs.update(text for task in tasks for text in _credentials_in(task, name))
+
+
+def _credentials_in(task: Task, column: str) -> list[str]:
+    found = credentials.literals(task.columns.get(column), column)
+    return [text for _, text, is_plain in found if is_plain and len(text) >= credentials.SHORTEST]
 
 
 def hide(value: Any) -> Any:
-    """A text, or a record's texts, without the secrets of the environment and of the configs that were read."""
-    secrets = _in_configs | _in_environment(tuple(os.environ.items()))
+    """A text, or a record's texts, without the secrets of the environment and of the inputs that were read."""
+    named = {os.environ.get(name, "") for name in _named_variables}
+    secrets = _in_inputs | named | _in_environment(tuple(os.environ.items()))
     return _replaced(value, _spellings(frozenset(secrets)))
 
 
@@ -44,7 +56,7 @@ def without_secrets(settings: Any, name: str = "") -> Any:
         return {key: without_secrets(item, str(key)) for key, item in settings.items()}
     if isinstance(settings, list | tuple):
         return [without_secrets(item, name) for item in settings]
-    return HIDDEN if _is_secret(name, settings) else hide(settings)
+    return HIDDEN if credentials.is_secret(name, settings) else hide(settings)
 
 
 def without_credentials(settings: Any, name: str = "") -> Any:
@@ -53,8 +65,8 @@ def without_credentials(settings: Any, name: str = "") -> Any:
         return {key: without_credentials(item, str(key)) for key, item in settings.items()}
     if isinstance(settings, list | tuple):
         return [without_credentials(item, name) for item in settings]
-    is_credential = isinstance(settings, str) and len(settings) >= _SHORTEST and _SURE.search(_letters(name))
-    return HIDDEN if is_credential else settings
+    is_long_text = isinstance(settings, str) and len(settings) >= credentials.SHORTEST
+    return HIDDEN if is_long_text and credentials.is_credentials_name(name) else settings
 
 
 @contextlib.contextmanager
@@ -83,57 +95,29 @@ class _Filter:
         return getattr(self.stream, name)
 
 
-def _letters(name: str) -> str:
-    return re.sub("[^a-z]", "", name.lower())
-
-
-def _is_secret(name: str, value: Any) -> bool:
-    """Under a name that may be innocent, only a value that reads as no word or markup counts."""
-    if isinstance(value, bool) or not isinstance(value, str | int) or value == "":
-        return False
-    if _SURE.search(_letters(name)):
-        return True
-    text = str(value)
-    looks_made_up = len(text) >= _SHORTEST and _ONE_WORD.fullmatch(text) and not _PLAIN_WORDS.fullmatch(text)
-    return bool(looks_made_up and _UNSURE.search(_letters(name)))
-
-
-def _secrets(settings: Any, name: str) -> Iterator[str]:
-    if isinstance(settings, dict):
-        for key, item in settings.items():
-            yield from _secrets(item, str(key))
-    elif isinstance(settings, list | tuple):
-        for before, item in zip(["", *settings], settings, strict=False):
-            is_flag = isinstance(before, str) and before.startswith("--")  # as in a command's --api-key VALUE
-            yield from _secrets(item, before if is_flag else name)
-    elif _is_secret(name, settings):
-        yield str(settings)
-    elif isinstance(settings, str):
-        yield from _URL_PASSWORD.findall(settings)
-        flag, equals, value = settings.partition("=")
-        if equals and re.fullmatch(r"[\w-]+", flag) and _is_secret(flag, value):
-            yield value
-
-
 @functools.lru_cache(maxsize=1)
 def _in_environment(variables: tuple[tuple[str, str], ...]) -> set[str]:
-    secrets = set()
+    """Libraries read their own variables, such as HF_TOKEN, which no config names."""
+    secrets: set[str] = set()
     for name, value in variables:
-        secrets.update(_URL_PASSWORD.findall(value))
-        is_odd_word = _ONE_WORD.fullmatch(value.strip()) and not _ORDINARY.fullmatch(value)
-        named = _is_secret(name, value) or (_UNSURE_VARIABLE.search(name) and is_odd_word)
-        if named and not os.path.isfile(value):  # GOOGLE_APPLICATION_CREDENTIALS only says where they are
+        if os.path.isfile(value):  # GOOGLE_APPLICATION_CREDENTIALS only says where they are
+            continue
+        secrets.update(text for _, text, _ in credentials.literals(value))
+        if credentials.is_secret(name, value) or (
+            _SECRET_VARIABLE.search(name) and not _ORDINARY.fullmatch(value.strip())
+        ):
             secrets.update([value, *value.split(",")])
-    return secrets
+    return {secret for secret in secrets if len(secret.strip()) >= credentials.SHORTEST}
 
 
 @functools.lru_cache(maxsize=1)
 def _spellings(secrets: frozenset[str]) -> list[str]:
-    """As they are, as `repr` writes them, and without a leading Bearer. Longest first, since one may hold another."""
+    """As they are, as `repr` or a URL writes them, and without a leading Bearer. Longest first, for overlaps."""
     spellings = set()
     for secret in map(str.strip, secrets):
-        spellings |= {secret, repr(secret)[1:-1], re.sub(r"(?i)^(bearer|basic|token) +", "", secret)}
-    return sorted((text for text in spellings if len(text) >= _SHORTEST), key=len, reverse=True)
+        in_a_url = urllib.parse.quote_plus(secret, errors="replace")
+        spellings |= {secret, repr(secret)[1:-1], in_a_url, re.sub(r"(?i)^(bearer|basic|token) +", "", secret)}
+    return sorted((text for text in spellings if len(text) >= _SHORTEST_NAMED), key=len, reverse=True)
 
 
 def _replaced(value: Any, secrets: list[str]) -> Any:

@@ -1,12 +1,16 @@
 """SIGTERM, SIGHUP and Ctrl-C as an exception, raised only while there is a consistent state to save."""
 
+import atexit
 import contextlib
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
+
+_THREADS_GRACE_SECONDS = 5
 
 _process_is_ours = threading.Event()
 
@@ -24,6 +28,23 @@ def owning_the_process() -> Iterator[None]:
 def owns_the_process() -> bool:
     """Whether a command is running, and not a user's program."""
     return _process_is_ours.is_set()
+
+
+def end_process(status: int) -> NoReturn:
+    """Exits. Python would wait for ever for a thread that the user's code left running, and the slice with it."""
+
+    def give_up_on_threads() -> None:
+        others = [each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread()]
+        if others:
+            atexit._run_exitfuncs()
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(status)
+
+    timer = threading.Timer(_THREADS_GRACE_SECONDS, give_up_on_threads)
+    timer.daemon = True
+    timer.start()
+    sys.exit(status)
 
 
 class Stopped(KeyboardInterrupt):

@@ -9,8 +9,9 @@ import sys
 import traceback
 import zlib
 from collections.abc import Callable, Collection, Mapping
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from tpu_grpo.errors import InputError, classified, may_pass
@@ -70,10 +71,11 @@ def _import(location: str, subject: str) -> ModuleType:
     path = Path(location).expanduser().resolve()
     if is_file and not path.is_file():
         raise InputError(f"{subject}: no such file as {path}. Correct the path.")
-    # As for a script, neighbours are importable; but last, so that they cannot shadow a library.
+    # As for a script, neighbours are importable. They come first for the user's own imports, and last for a library's.
     folder = str(path.parent) if is_file else os.getcwd()
     if folder not in sys.path:
         sys.path.append(folder)
+    _put_neighbours_first(folder)
     try:
         with redaction.hidden_in_prints():  # an agent's process shares the terminal while it imports
             return _import_file(path, path.read_bytes()) if is_file else importlib.import_module(location)
@@ -83,6 +85,38 @@ def _import(location: str, subject: str) -> ModuleType:
             f"{subject}: importing {location} raised {describe_exception(error)}. "
             "Correct the name or the code, or install what it needs.",
         ) from error
+
+
+@functools.cache
+def _put_neighbours_first(folder: str) -> None:
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _Neighbours(folder))
+
+
+class _Neighbours:
+    """Finds a module in the user's folder before an installed one of its name, when code from that folder asks."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._found: set[str] = set()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        asker = next((each for each in frames if not _name_of(each).startswith(("importlib", "_frozen"))), None)
+        if path is not None or asker is None or not self._is_the_users(asker):
+            return None
+        spec = PathFinder.find_spec(name, [self._folder])
+        if spec is None or spec.origin is None:  # as in plain Python, a folder without __init__.py comes last
+            return None
+        self._found.add(name)
+        return spec
+
+    def _is_the_users(self, frame: FrameType) -> bool:
+        is_beside = os.path.dirname(frame.f_code.co_filename) == self._folder
+        return is_beside or frame.f_code is _import.__code__ or _name_of(frame).partition(".")[0] in self._found
+
+
+def _name_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 @functools.cache

@@ -6,7 +6,7 @@ _NAMES = "think|thinking|reasoning"
 OPENING = re.compile(rf"(?i:<(?:{_NAMES})>|\[think\])")
 """A tag that starts thinking."""
 CLOSING = re.compile(rf"(?i:</(?:{_NAMES})>|\[/think\])")
-"""A tag that ends it. All before one is thinking, even with no opening tag, which the chat template may have written."""
+"""A tag that ends it. All before one is thinking, even with no opening tag, which a chat template may have written."""
 TAG = re.compile(f"{OPENING.pattern}|{CLOSING.pattern}")
 """Either."""
 

@@ -22,6 +22,7 @@ from tpu_grpo.models.loading import abstract_model, load_weights
 from tpu_grpo.models.maxtext import load_maxtext
 from tpu_grpo.models.pieces import CHUNK_TOKENS
 from tpu_grpo.models.source import model_folder
+from tpu_grpo.records import ENVIRONMENT
 from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rollout.jax_rollout import JaxRollout
 from tpu_grpo.rollout.stream import Engine
@@ -86,7 +87,7 @@ def build_parts(inputs: Inputs) -> Parts:
         prompts_per_step=config.train.prompts_per_step,
         grammar=inputs.grammar,
         schedule=Schedule(config.train, config.rl.num_iterations),
-        reward_weights={"environment": 1.0} | inputs.rewards.weights,
+        reward_weights={ENVIRONMENT: 1.0} | inputs.rewards.weights,
     )
     return Parts(collector(inputs, cluster.rollout), inputs.rewards, updater, cluster)
 
@@ -102,6 +103,7 @@ def collector(inputs: Inputs, engine: Engine) -> Collector:
         player=inputs.player,
         grammar=inputs.grammar,
         has_reward_functions=bool(config.rewards),
+        seeds_by_wave=inputs.seeds_by_wave,
     )
 
 

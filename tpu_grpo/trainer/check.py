@@ -43,7 +43,7 @@ def check(config: Config) -> None:
         _show_lengths(list(map(inputs.preparer.length, tasks)), added, config.rollout.max_prompt_tokens)
         for column, ids in inputs.rewards.keywords.gaps(tasks, inputs.rewards.run).items():
             terminal.warn(f"{len(ids):,} tasks have no {column!r}, which a reward reads. The first is {ids[0]!r}.")
-        _check_local_weights(config.model)
+        _check_local_weights(config.model, inputs.architecture.tied)
         if config.rewards:
             _try_rewards(inputs, tried)
 
@@ -95,13 +95,13 @@ def _show_lengths(own: Sequence[int | None], added: int, limit: int) -> None:
         )
 
 
-def _check_local_weights(model: Model) -> None:
-    """It reads only the files' headers."""
+def _check_local_weights(model: Model, tied: bool) -> None:
+    """It reads only the files' headers, unless a tied model stores a head too."""
     if model.maxtext or not os.path.isdir(model.name):
         return
     if not glob("*.safetensors", root_dir=model.name):
         terminal.warn(f"{model.name} has no .safetensors file, which training needs.")
-    check_tensors(Path(model.name))
+    check_tensors(Path(model.name), tied=tied)
 
 
 def _try_rewards(inputs: Inputs, tasks: Sequence[Task]) -> None:

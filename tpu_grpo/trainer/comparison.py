@@ -7,7 +7,8 @@ from typing import Any
 from tpu_grpo.errors import InputError
 from tpu_grpo.runs.checkpoints import restore_weights, saved_steps
 from tpu_grpo.runs.folder import RunFolder
-from tpu_grpo.runs.statistics import Evaluation, verdict
+from tpu_grpo.runs.statistics import Evaluation
+from tpu_grpo.runs.verdicts import verdict
 from tpu_grpo.system import terminal
 from tpu_grpo.tasks.preparing import ReadyTask
 from tpu_grpo.trainer.build import base_weights, build_parts
@@ -21,7 +22,7 @@ def compare(inputs: Inputs, tasks: Sequence[ReadyTask], folder: RunFolder, step:
     if step is not None and step not in saved:  # known before a model is loaded
         raise InputError(f"{folder.path} has no checkpoint of step {step!r}. Saved steps: {saved or 'none'}.")
     parts = build_parts(inputs)
-    evaluator = Evaluator(inputs.config, tasks, inputs.preparer, parts.collector, parts.rewards)
+    evaluator = Evaluator(inputs, tasks, parts.collector)
     with contextlib.closing(parts.cluster):
         before = evaluator.evaluate(0)
         terminal.say(before.describe())
@@ -40,4 +41,6 @@ def compare(inputs: Inputs, tasks: Sequence[ReadyTask], folder: RunFolder, step:
 
 
 def _means(evaluation: Evaluation) -> dict[str, float]:
-    return {"step": evaluation.step} | {name: each.mean for name, each in evaluation.estimates().items()}
+    return {"step": evaluation.step, "unscored": evaluation.unscored} | {
+        name: each.mean for name, each in evaluation.estimates().items()
+    }

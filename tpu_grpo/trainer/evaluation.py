@@ -10,39 +10,38 @@ from typing import Any
 
 from tpu_grpo.config.schema import IN_PYTHON, Config, Episodes, Reward, Section
 from tpu_grpo.episodes.collector import Collector, Seed
-from tpu_grpo.records import Group, Task
-from tpu_grpo.rewards.calling import RewardCaller
+from tpu_grpo.records import ENVIRONMENT, Group, Task
 from tpu_grpo.rewards.full_marks import pass_reward
 from tpu_grpo.rewards.groups import score_groups
 from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs.metrics import mean
-from tpu_grpo.runs.statistics import FULL_DIGEST, Evaluation, verdict
+from tpu_grpo.runs.statistics import Evaluation
 from tpu_grpo.runs.storage import Log
+from tpu_grpo.runs.verdicts import verdict
 from tpu_grpo.system import hosts, redaction, terminal
 from tpu_grpo.tasks.history import History
-from tpu_grpo.tasks.preparing import ReadyTask, TaskPreparer
+from tpu_grpo.tasks.preparing import ReadyTask
 from tpu_grpo.trainer import verification
 from tpu_grpo.trainer.data import fingerprint
+from tpu_grpo.trainer.inputs import Inputs
 
 _EVALUATION = 1  # keeps evaluation's random streams apart from training's
 _VERDICTS = 1  # and those of its verdicts apart from those of its rollouts
 _TASKS_A_BATCH = 256
+_DIGEST_VERSION = "2:"
+_GRADING = {"math_answer": "rules 2", "regex_format": "rules 2"}
+"""Raise a built-in's number when its verdicts change, so that no evaluation is compared across that."""
 _HOW_EPISODES_ARE_RUN = {"max_concurrent", "lockstep", "max_failed_fraction", "health_check"}
 
 
 class Evaluator:
     """Measures the sampler's present weights on a fixed list of tasks."""
 
-    def __init__(
-        self,
-        config: Config,
-        tasks: Sequence[ReadyTask],
-        preparer: TaskPreparer,
-        collector: Collector,
-        rewards: RewardCaller,
-    ) -> None:
-        self.tasks = tasks
-        self._config, self._preparer, self._collector, self._rewards = config, preparer, collector, rewards
+    def __init__(self, inputs: Inputs, tasks: Sequence[ReadyTask], collector: Collector) -> None:
+        config = self._config = inputs.config
+        self.tasks, self._collector = tasks, collector
+        self._preparer, self._rewards = inputs.preparer, inputs.rewards
+        self._template_stop = inputs.architecture.template_stop
         settings = config.eval
         temperature = config.rollout.temperature if settings.temperature is None else settings.temperature
         self._sampling = Sampling(temperature, settings.top_k, settings.top_p)
@@ -53,14 +52,34 @@ class Evaluator:
         """`step` labels the result, and is what a reward function sees as TRL's `global_step`."""
         self._rewards.at_step(step, self._config.train.steps)
         results: list[dict[str, Any]] = []
+        with_failures: list[Group] = []
+        paid_in_play = False
         for index, batch in enumerate(itertools.batched(self.tasks, _TASKS_A_BATCH)):
             # The same streams and no history at every step, so that luck cancels in the paired comparison.
             seed = (self._config.run.seed, _EVALUATION, index)
             tasks = hosts.on_leader(functools.partial(self._preparer.hooked, batch, History(1), seed))
             groups = self._collector.collect(tasks, self._samples, self._sampling, seed)
+            self._collector.check([*with_failures, *groups], len(self.tasks) * self._samples)
+            with_failures += [group for group in groups if any(episode.error for episode in group.episodes)]
+            paid_in_play |= any(episode.paid_in_play for group in groups for episode in group.episodes)
             results += self._results(score_groups(self._rewards, groups), seed)
-        digest = settings_digest(self._config, [ready.task for ready in self.tasks], self._sampling, self._samples)
-        return Evaluation(step, digest, pass_reward(self._config), results, self._confirmed)
+        weights = ({ENVIRONMENT: 1.0} if paid_in_play else {}) | self._rewards.weights
+        least = pass_reward(self._config, weights)
+        only_zeros = paid_in_play and not any(result["rewards"].get(ENVIRONMENT) for result in results)
+        if only_zeros and step == 0 and least != pass_reward(self._config, self._rewards.weights):
+            terminal.warn(
+                "The environment or agent gave every held-out sample 0, and full marks count 1 for it. If it only "
+                "pays through `rewards`, have it return None in place of 0, or set eval.pass_reward."
+            )
+        for result in results:
+            own = pass_reward(self._config, [name for name in weights if result["rewards"].get(name) is not None])
+            if own != least and any(reward is not None for reward in result["reward"]):
+                result["pass_reward"] = own
+        return Evaluation(step, self._digest(), least, results, self._confirmed, weights)
+
+    def _digest(self) -> str:
+        tasks = [ready.task for ready in self.tasks]
+        return settings_digest(self._config, tasks, self._sampling, self._samples, self._template_stop)
 
     def _results(self, groups: Sequence[Group], seed: Seed) -> list[dict[str, Any]]:
         """Each task's part of the evaluation, with the model's verdicts on its rollouts if the run trains that."""
@@ -77,21 +96,26 @@ class Evaluator:
     def confirm_baseline(self, log: Log) -> None:
         """Call while the sampler holds the base model, before a checkpoint is restored.
 
-        The first release did not record the answers or the episode settings of an evaluation. Its baseline still
-        stands if the base model earns the very same rewards now.
+        A baseline from an earlier release, whose digest is not this one's, still stands if the base model earns the
+        very same rewards now.
         """
         records = hosts.on_leader(lambda: list(log.read()))
         if not records or not self.tasks or records[-1]["step"] >= self._config.train.steps:
             return
         baseline = Evaluation(**records[0])
-        if baseline.step == 0 and not baseline.has_full_digest:
+        if baseline.step == 0 and baseline.is_from_an_earlier_release and baseline.settings != self._digest():
             terminal.say("Evaluating the base model again, to see whether the run's first evaluation still stands.")
-            rewards = [{key: task[key] for key in ("id", "reward", "rewards")} for task in self.evaluate(0).tasks]
-            if rewards == baseline.tasks:
+            if _rewards_of(self.evaluate(0)) == _rewards_of(baseline):
                 self._confirmed = baseline.settings
 
 
-def settings_digest(config: Config, tasks: Sequence[Task], sampling: Sampling, samples: int) -> str:
+def _rewards_of(evaluation: Evaluation) -> list[Any]:
+    return [[task[key] for key in ("id", "reward", "rewards")] for task in evaluation.tasks]
+
+
+def settings_digest(
+    config: Config, tasks: Sequence[Task], sampling: Sampling, samples: int, template_stop: int | None = None
+) -> str:
     """Of the tasks, and of how they are sampled, played and scored. Only evaluations with one digest are compared."""
     keys: dict[str, Any] = {
         "data": {"task_hook", "task_hook_args"},
@@ -105,8 +129,10 @@ def settings_digest(config: Config, tasks: Sequence[Task], sampling: Sampling, s
     keys["rollout"] |= _changed(config.rollout, "stop")
     # A project may move, and a key may be renewed.
     settings = _without_folders(redaction.without_credentials(config.model_dump(include=keys)))
-    how = json.dumps([fingerprint(tasks), sampling, samples, settings], default=str)
-    return FULL_DIGEST + hashlib.sha256(how.encode()).hexdigest()[:16]
+    rules = [_GRADING[reward.function] for reward in config.rewards if reward.function in _GRADING]
+    rules += [] if template_stop is None else [f"stops at {template_stop}"]
+    how = json.dumps([fingerprint(tasks), sampling, samples, settings, *rules], default=str)
+    return _DIGEST_VERSION + hashlib.sha256(how.encode()).hexdigest()[:16]
 
 
 def _identifying_keys(reward: Reward) -> set[str]:
@@ -154,6 +180,9 @@ class EvaluationSchedule:
 
 
 def _task_result(group: Group) -> dict[str, Any]:
+    """A sample that lacks one of its task's rewards has no total that could be compared, and so is unscored."""
+    totals = [None if episode.stand_ins else episode.reward for episode in group.episodes]
+    scored = [episode for episode, total in zip(group.episodes, totals, strict=True) if total is not None]
     names = dict.fromkeys(name for episode in group.episodes for name in episode.reward_parts)
-    parts = {name: mean([episode.reward_parts.get(name) for episode in group.episodes]) for name in names}
-    return {"id": group.task.id, "reward": [episode.reward for episode in group.episodes], "rewards": parts}
+    parts = {name: mean([episode.reward_parts.get(name) for episode in scored]) for name in names}
+    return {"id": group.task.id, "reward": totals, "rewards": parts}

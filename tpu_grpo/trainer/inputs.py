@@ -10,19 +10,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from tpu_grpo.config.schema import Config, Data
+from tpu_grpo.config.secrets import refuse_credentials, written_credentials
 from tpu_grpo.episodes.session import Player
 from tpu_grpo.errors import InputError
 from tpu_grpo.models.architecture import Architecture
 from tpu_grpo.models.source import describe_model
-from tpu_grpo.models.tokenizer import check_round_trip
-from tpu_grpo.records import Task
+from tpu_grpo.models.tokenizer import check_round_trip, tokenizer_digest
+from tpu_grpo.records import ENVIRONMENT, Task
 from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rewards.functions import load_reward
 from tpu_grpo.rewards.styles import RunState
 from tpu_grpo.rollout.grammar import Grammar
 from tpu_grpo.runs import storage
-from tpu_grpo.runs.folder import RunFolder
-from tpu_grpo.system import terminal
+from tpu_grpo.runs.folder import TOKENIZER, RunFolder
+from tpu_grpo.system import credentials, redaction, terminal
 from tpu_grpo.system.user_code import load_callable
 from tpu_grpo.tasks.columns import tools_of
 from tpu_grpo.tasks.history import TRUE_REWARD, History, TaskHook, self_verification
@@ -52,6 +53,8 @@ class Inputs:
     grammar: Grammar | None
     predates_row_tools: bool = False
     """The first release showed the model no row's tools, and a run keeps the prompts that it started with."""
+    seeds_by_wave: bool = False
+    """The releases that recorded no tokenizer seeded episodes so, and a run keeps its random numbers."""
 
     def close(self) -> None:
         """Ends what the rewards and the player have started."""
@@ -69,11 +72,14 @@ def load_inputs(config: Config, run: RunFolder | None = None, supplied: Supplied
     supplied = supplied or Supplied()
     if run is None and storage.is_local(storage.locate(config.run.dir)):
         run = RunFolder(config.run.dir, leader=False)
+    _check_credentials(config, run)
     cautions.warn_of_idle_settings(config.rl, config.train.minibatches)
     cautions.warn_of_mistyped_stops(config.rollout.stop)
     rewards = _load_rewards(config, supplied)
     with _long_lived():
         tasks, eval_tasks = read_data(config, run, supplied)
+    redaction.remember_columns(tasks)
+    redaction.remember_columns(eval_tasks)
     if config.episode.played:
         _refuse_prefills([*tasks, *eval_tasks])
     hook = _load_hook(config.data)
@@ -126,12 +132,20 @@ def load_inputs(config: Config, run: RunFolder | None = None, supplied: Supplied
         player,
         grammar,
         predates_row_tools,
+        seeds_by_wave=bool(run and not run.fingerprint(TOKENIZER) and run.has_trained()),
     )
+
+
+def _check_credentials(config: Config, run: RunFolder | None) -> None:
+    """Refuses one that the config writes out. A run that has trained with one goes on with it."""
+    if written_credentials(config):
+        refuse_credentials(config, run.config() if run and run.has_trained() else None)
+        terminal.warn("The run's config.yaml holds a credential. Override it with ${env:NAME} to take it out.")
 
 
 def configured_model(config: Config) -> tuple[Architecture, Any]:
     """The model's architecture under this config, and its tokenizer. It refuses limits that the model cannot meet."""
-    architecture, tokenizer = describe_model(config.model.source)
+    architecture, tokenizer = describe_model(config.model.source, config.data.template_kwargs)
     if architecture.context and config.rollout.total_tokens > architecture.context:
         raise InputError(
             f"rollout.max_prompt_tokens plus rollout.max_completion_tokens is {config.rollout.total_tokens}, "
@@ -157,6 +171,7 @@ def fingerprints(inputs: Inputs) -> dict[str, str | None]:
     if chat_template:
         template = f"digest {hashlib.sha256(encode(chat_template).encode()).hexdigest()[:16]}"
     found = {DATA_SET: fingerprint(tasks), "RoPE": rope, "chat template": template}
+    found[TOKENIZER] = tokenizer_digest(inputs.tokenizer)
     if not inputs.predates_row_tools:
         found[_ROW_TOOLS] = "shown"
     return found
@@ -167,13 +182,13 @@ def _load_rewards(config: Config, supplied: Supplied) -> RewardCaller:
         load_reward(
             item.function,
             item.weight,
-            item.args,
+            credentials.resolve(item.args, f"rewards.{index}.args"),
             item.name,
             style=item.style,
             supplied=supplied.functions,
             max_completion_tokens=config.rollout.max_completion_tokens,
         )
-        for item in config.rewards
+        for index, item in enumerate(config.rewards)
     ]
     _check_deciding_reward(config, [function.name for function in functions])
     state = RunState(answer_column=config.data.answer_column, steps=config.train.steps)
@@ -182,7 +197,7 @@ def _load_rewards(config: Config, supplied: Supplied) -> RewardCaller:
 
 def _check_deciding_reward(config: Config, labels: Sequence[str]) -> None:
     name = config.rl.dynamic_sampling_reward
-    labels = [*labels, "environment"] if config.episode.played else labels
+    labels = [*labels, ENVIRONMENT] if config.episode.played else labels
     if config.rl.dynamic_sampling and name and not any(f"{name}/".startswith(f"{label}/") for label in labels):
         raise InputError(
             f"rl.dynamic_sampling_reward is {name!r}, but the rewards are called: {', '.join(labels)}. "
@@ -215,7 +230,7 @@ def _load_hook(data: Data) -> TaskHook | None:
     if not data.task_hook:
         return None
     function = load_callable(data.task_hook, "data.task_hook", {"self_verification": self_verification})
-    return TaskHook(function, data.task_hook_args)
+    return TaskHook(function, credentials.resolve(data.task_hook_args, "data.task_hook_args"))
 
 
 @contextlib.contextmanager

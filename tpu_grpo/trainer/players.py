@@ -8,6 +8,7 @@ from tpu_grpo.episodes.actions import parse_action
 from tpu_grpo.episodes.environment import EnvironmentPlayer
 from tpu_grpo.episodes.session import Player
 from tpu_grpo.errors import InputError, RunError
+from tpu_grpo.system import credentials
 from tpu_grpo.system.time_limit import Runner, TimeLimitReached
 from tpu_grpo.system.user_code import describe_exception, load_callable
 
@@ -59,8 +60,8 @@ def _environment_player(spec: str, settings: Episodes) -> EnvironmentPlayer:
     parser = None
     if settings.parser:
         parser = load_callable(settings.parser, "episode.parser", {"parse_action": parse_action})
-    args = dict(settings.args)
-    for key, value in settings.args.items():
+    args = credentials.resolve(settings.args, "episode.args")
+    for key, value in args.items():
         if key.endswith("_fn") and isinstance(value, str):
             args[key] = load_callable(value, f"episode.args.{key}")
     # The user's own code gets a reply as it was sampled.

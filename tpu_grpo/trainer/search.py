@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 
-from tpu_grpo.records import Group
+from tpu_grpo.records import Group, are_equal
 
 _FIRST_RATE = 0.5
 _MARGIN = 2.0
@@ -16,7 +16,7 @@ def is_kept(group: Group, deciding_reward: str | None) -> bool:
         return False
     if deciding_reward is None:
         return True
-    return len({episode.reward_parts.get(deciding_reward) for episode in group.episodes} - {None}) > 1
+    return not are_equal(episode.reward_parts.get(deciding_reward) for episode in group.episodes)
 
 
 class Search:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tpu_grpo.records import Episode
+from tpu_grpo.records import Episode, are_equal
 
 _EPSILON = 1e-4
 
@@ -53,7 +53,10 @@ def standardised_totals(
 def _centre(rows: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     scored = ~np.isnan(rows)
     count = scored.sum(axis=1, keepdims=True)
-    # Measured from the row's largest value, equal rewards give exactly 0; their mean may be rounded.
-    shifted = np.where(scored, rows - rows.max(axis=1, keepdims=True, where=scored, initial=-np.inf), 0)
+    # Equal rewards give exactly 0. Adam would take a whole step on their rounding.
+    differ = np.array([not are_equal(row[known].tolist()) for row, known in zip(rows, scored, strict=True)], bool)
+    shifted = np.where(
+        scored & differ[:, None], rows - rows.max(axis=1, keepdims=True, where=scored, initial=-np.inf), 0
+    )
     centred = np.where(scored, shifted - shifted.sum(axis=1, keepdims=True) / np.maximum(count, 1), 0)
     return centred, np.sqrt((centred**2).sum(axis=1, keepdims=True) / np.maximum(count - 1, 1))

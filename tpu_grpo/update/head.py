@@ -40,8 +40,8 @@ class Head:
         logits: Float[Array, "rows chunk padded"],
         target: Int[Array, "rows chunk"],
         allowed: UInt32[Array, "rows chunk words"] | None,
-    ) -> tuple[Float[Array, "rows chunk"], Float[Array, "rows chunk"]]:
-        """Each target's logprob and the entropy there, renormalised over the tokens that a grammar allows."""
+    ) -> Float[Array, "rows chunk"]:
+        """Each target's logprob, renormalised over the tokens that a grammar allows."""
         ids = jnp.arange(logits.shape[-1])
         logits /= self.temperature
         if len(ids) > self.vocab_size:
@@ -50,10 +50,8 @@ class Head:
             logits = restrict(logits, allowed)
         logits = self._by_vocabulary(logits)
         logits -= jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
-        odds = jnp.exp(logits)
-        mass = odds.sum(axis=-1)
         chosen = jnp.where(ids == target[..., None], logits, 0).sum(axis=-1)
-        return chosen - jnp.log(mass), jnp.log(mass) - (odds * logits).sum(axis=-1) / mass
+        return chosen - jnp.log(jnp.exp(logits).sum(axis=-1))
 
     def states_gradient(
         self, d_logits: Float[Array, "rows chunk padded"], weight: Float[Array, "embed padded"]

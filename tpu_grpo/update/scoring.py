@@ -98,14 +98,13 @@ class Scorer:
 
         def chunk_loss(logits: Array, cut: Callable) -> tuple[Array, dict[str, Array]]:
             part, live = cut(terms), cut(rows.episode) >= 0
-            logp, entropy = head.read(logits, *cut((rows.target, rows.allowed)))
-            logp = jnp.where(live, logp, 0)
+            logp = jnp.where(live, head.read(logits, *cut((rows.target, rows.allowed))), 0)
             old_logp = jnp.where(first, jax.lax.stop_gradient(logp), part.old_logp)
             loss, statistics = objective.token_losses(
                 logp, old_logp, cut(rows.sampler_logp), part.ref_logp, part.advantage, cut(sequence_log_ratio)
             )
             loss = jnp.where(part.weight > 0, loss * part.weight, 0)
-            return loss.sum(), {"logp": logp, "loss": loss, "entropy": entropy, **statistics}
+            return loss.sum(), {"logp": logp, "loss": loss, **statistics}
 
         def visit(i: Array, sums: tuple) -> tuple:
             d_states, d_head, outputs = sums
@@ -150,7 +149,7 @@ class Scorer:
 
         def visit(i: Array, logp: Array) -> Array:
             cut = chunks.cutter(i)
-            part, _ = self._head.read(self._head.logits(cut(states), head_weight), *cut((rows.target, rows.allowed)))
+            part = self._head.read(self._head.logits(cut(states), head_weight), *cut((rows.target, rows.allowed)))
             return chunks.paste(logp, part, i)
 
         logp = jax.lax.fori_loop(0, chunks.count, visit, jnp.zeros(rows.target.shape))

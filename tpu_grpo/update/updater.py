@@ -82,7 +82,7 @@ class Updater:
         """One for each episode, group after group."""
         rl, size = self._rl, len(groups[0].episodes)
         episodes = [episode for group in groups for episode in group.episodes]
-        rewards = [episode.reward for episode in episodes]
+        rewards = [episode.compared_reward for episode in episodes]
         if rl.normalize_each_reward:
             rewards = standardised_totals(episodes, self._reward_weights, size)
         return group_advantages(rewards, size, rl.chosen_scale, rl.baseline)

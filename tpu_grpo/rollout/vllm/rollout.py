@@ -84,6 +84,7 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
         self._released = False
         self._grammars: RunnerGrammars | None = None
         stop_ids = [
+            *getattr(getattr(model, "architecture", None), "stop_ids", ()),
             *as_list(engine.hf_config.eos_token_id),
             *as_list(engine.try_get_generation_config().get("eos_token_id")),
             *as_list(config.rollout_vllm_sampling_kwargs.get("stop_token_ids")),

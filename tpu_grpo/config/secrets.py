@@ -1,0 +1,35 @@
+"""Keeps credentials out of a config, which is stored, shown and sent to a cluster. Imports no JAX."""
+
+from typing import Any
+
+from tpu_grpo.config.schema import Config
+from tpu_grpo.errors import InputError
+from tpu_grpo.system import credentials
+
+
+def settings_for_secrets(config: Config) -> dict[str, Any]:
+    """By dotted key, the settings that may say `${env:NAME}`. In any other, that is plain text."""
+    found: dict[str, Any] = {f"rewards.{index}.args": reward.args for index, reward in enumerate(config.rewards)}
+    return found | {
+        "episode.args": config.episode.args,
+        "episode.command": config.episode.command,
+        "data.task_hook_args": config.data.task_hook_args,
+        "model.maxtext.overrides": config.model.maxtext.overrides if config.model.maxtext else {},
+    }
+
+
+def written_credentials(config: Config) -> dict[str, str]:
+    """The key of each credential that the config writes out, by its text."""
+    found = credentials.literals(settings_for_secrets(config))
+    return {text: key for key, text, is_plain in found if is_plain}
+
+
+def refuse_credentials(config: Config, stored: Config | None = None) -> None:
+    """Raises InputError for any, but for those that the `stored` config of a run has already."""
+    known = written_credentials(stored) if stored else {}
+    keys = list(dict.fromkeys(key for text, key in written_credentials(config).items() if text not in known))
+    if keys:
+        raise InputError(
+            f"A credential is written out in {', '.join(keys)}, and the config is stored and shown. Put it in an "
+            "environment variable, and write ${env:NAME} in its place, in single quotes on a command line."
+        )

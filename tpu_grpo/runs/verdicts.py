@@ -1,0 +1,135 @@
+"""Whether one evaluation is better than another, task by task.
+
+An unscored sample could have earned anything. So a change counts only if it holds whatever those samples would have
+earned, within the range of the rewards that were seen.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tpu_grpo.runs.statistics import Estimate, Evaluation, mean_interval
+
+_FEWEST_CHANGED = 6  # A t interval overstates a few tasks that all move one way. By chance, m do so 2 times in 2^m.
+_ROUNDING = 1e-9
+_FALSE_ALARMS = 0.01  # the chance that some single reward is wrongly said to have got worse
+
+
+def verdict(before: Evaluation, after: Evaluation) -> str:
+    """Compares each task's mean reward with its own."""
+    if before.settings not in (after.settings, after.confirms) or before.task_ids != after.task_ids:
+        if before.is_from_an_earlier_release and not after.is_from_an_earlier_release:
+            return (
+                "No verdict: an earlier version made the first evaluation, and its rewards could not be reproduced. "
+                "`tpu-grpo eval` compares afresh."
+            )
+        return "No verdict: the evaluation's tasks or settings changed during the run. `tpu-grpo eval` compares afresh."
+    change = paired_change(before, after)
+    if change is None:
+        return "No verdict: no task was scored both times."
+    worse = _worse_rewards(before, after)
+    word = {1: "mixed" if worse else "improved", -1: "got worse", 0: "no measurable change"}[change.sign]
+    return (
+        f"Verdict: {word}. {worse}Held-out reward went from {change.before:.3f} at step {before.step} to "
+        f"{change.after:.3f} at step {after.step}; {change}.{_unscored(before, after)}"
+    )
+
+
+def verdict_between(name: str, evaluation: Evaluation, other_name: str, other: Evaluation) -> str:
+    """Compares two runs, task by task."""
+    match = evaluation.settings == other.settings and evaluation.task_ids == other.task_ids
+    change = paired_change(evaluation, other) if match else None
+    if change is None:
+        return (
+            f"No verdict on {other_name} against {name}: their held-out tasks, rewards or sampling differ, or an "
+            "earlier version did not record them."
+        )
+    worse = _worse_rewards(evaluation, other)
+    better = "is better only in total than" if worse else "is better than"
+    word = {1: better, -1: "is worse than", 0: "does not measurably differ from"}[change.sign]
+    return (
+        f"Verdict: {other_name} {word} {name}. {worse}Held-out reward is {change.after:.3f} at step {other.step} "
+        f"against {change.before:.3f} at step {evaluation.step}; {change}.{_unscored(evaluation, other)}"
+    )
+
+
+@dataclass(frozen=True)
+class Change:
+    """How the mean rewards of the same tasks differ between two evaluations."""
+
+    before: float
+    after: float
+    estimate: Estimate
+    num_tasks: int
+    num_changed: int
+
+    @property
+    def sign(self) -> int:
+        """1 or -1, or 0 if the change is not measurable."""
+        if self.num_changed < _FEWEST_CHANGED or self.estimate.low <= 0 <= self.estimate.high:
+            return 0
+        return 1 if self.estimate.low > 0 else -1
+
+    def __str__(self) -> str:
+        return (
+            f"the paired change over {self.num_tasks} tasks is {self.estimate}, and {self.num_changed} of them changed"
+        )
+
+
+def paired_change(
+    before: Evaluation, after: Evaluation, name: str | None = None, confidence: float = 0.95
+) -> Change | None:
+    """Of the total reward, or of the one with this name. Tasks that it scored neither time are left out.
+
+    The interval runs from the low end with the unscored samples at their least favourable, to the high end with them
+    at their most. None if no task was scored both times.
+    """
+    weights = after.weights or before.weights or {}
+    first, second = before.samples(name), after.samples(name)
+    if name is None:  # a total that lacks a reward which the other evaluation has for that task is no total
+        for part in weights:
+            had, has = (~np.isnan(each.samples(part)).all(axis=1) for each in (before, after))
+            first[has & ~had], second[had & ~has] = np.nan, np.nan
+    scored_first, scored_second = (~np.isnan(each).all(axis=1) for each in (first, second))
+    if not (scored_first & scored_second).any():
+        return None
+    first, second = (each[scored_first | scored_second] for each in (first, second))
+    seen = np.concatenate([first, second], axis=None)
+    lowest, highest = min(np.nanmin(seen), 0), max(np.nanmax(seen), after.pass_reward if name is None else 1)
+
+    def means(samples: np.ndarray, unscored: float) -> np.ndarray:
+        return np.nan_to_num(samples, nan=unscored).mean(axis=1)
+
+    differences = means(second, lowest) - means(first, lowest)
+    low = mean_interval(means(second, lowest) - means(first, highest), confidence).low
+    high = mean_interval(means(second, highest) - means(first, lowest), confidence).high
+    return Change(
+        float(means(first, lowest).mean()),
+        float(means(second, lowest).mean()),
+        Estimate(float(differences.mean()), low, high),
+        len(differences),
+        int(np.count_nonzero(abs(differences) > _ROUNDING)),
+    )
+
+
+def _worse_rewards(before: Evaluation, after: Evaluation) -> str:
+    """A sentence for each of several rewards that has measurably moved against its weight."""
+    weights = after.weights or before.weights or dict.fromkeys(after.reward_names, 1.0)
+    if len(weights) < 2:
+        return ""
+    sentences = []
+    for name, weight in weights.items():
+        change = paired_change(before, after, name, 1 - 2 * _FALSE_ALARMS / len(weights))
+        # A reward of weight 0 is only watched, and more of it is taken for better.
+        if change and change.sign == (1 if weight < 0 else -1):
+            sentences.append(f"The reward {name!r} got worse, from {change.before:.3f} to {change.after:.3f}. ")
+    return "".join(sentences)
+
+
+def _unscored(before: Evaluation, after: Evaluation) -> str:
+    if not before.unscored and not after.unscored:
+        return ""
+    return (
+        f" {before.unscored} samples were unscored at step {before.step} and {after.unscored} at step {after.step}, "
+        "and the interval allows for whatever they would have earned."
+    )
