@@ -34,8 +34,9 @@ def examples() -> dict[str, str]:
             sys.exit(status)
         texts[f"{name}.yaml"] = f"# tpu-grpo {command}\n{output.getvalue()}"
     target = pods.Target(find_slice("v5e-8"), 1, IMAGE)
+    script = "; ".join([*(f"{each} || failed=1" for each in _BENCHMARKS), "exit ${failed:-0}"])
     # No compile cache, since the time to the first step is among the measurements.
-    pod = pods.on_tpu(pods.trainer_pod(target, ["sh", "-c", " && ".join(_BENCHMARKS)], []), target)
+    pod = pods.on_tpu(pods.trainer_pod(target, ["sh", "-c", script], []), target)
     benchmark = to_yaml([jobs.job("tpu-grpo-benchmark", target, pod, restarts=0)])
     texts["benchmark-v5e-8.yaml"] = f"# Times tpu_grpo beside stock Tunix. The results are in its log.\n{benchmark}"
     return texts

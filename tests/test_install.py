@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tpu_grpo.rollout.vllm import plugin
 from tpu_grpo.system import extras
 
 ROOT = Path(__file__).parents[1]
@@ -75,7 +76,7 @@ def test_make_train_adds_libtpu_only_for_chips_that_it_will_use(tmp_path, chips,
 
 def test_vllms_plugin_chooses_nothing_until_we_rehearse(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
-    (plugin,) = importlib.metadata.entry_points(group="vllm.platform_plugins", name="tpu_grpo")
-    assert plugin.load()() is None
+    (entry,) = importlib.metadata.entry_points(group="vllm.platform_plugins", name="tpu_grpo")
+    assert entry.load()() is None
     plugin.rehearse()
-    assert plugin.load()() == "vllm.platforms.tpu.TpuPlatform"
+    assert entry.load()() == "vllm.platforms.tpu.TpuPlatform"

@@ -34,8 +34,8 @@ spec:
         command:
         - sh
         - -c
-        - python -m benchmarks.decode --groups 128 --tokens 257 && python -m benchmarks.speed --engine vllm --layers 30 --groups
-          8
+        - python -m benchmarks.decode --groups 128 --tokens 257 || failed=1; python -m benchmarks.speed --engine vllm --layers
+          30 --groups 8 || failed=1; exit $${failed:-0}
         env: []
         envFrom:
         - secretRef:

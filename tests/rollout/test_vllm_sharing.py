@@ -22,10 +22,12 @@ pytestmark = pytest.mark.full
 
 CONTEXT, PAGE, ROWS, GROUP = 128, 16, 16, 8
 FUSED = {"rollout_vllm_additional_config": {"enable_continue_decode": True, "max_decode_steps": 8}}
+ASYNC = {"rollout_vllm_async_scheduling": True}
 ENGINES = {
     "fused-dp2-tp2": FUSED | {"data_parallel_size": 2, "tensor_parallel_size": 2},
     "single-passes-dp2-tp2": {"data_parallel_size": 2, "tensor_parallel_size": 2},
     "fused-small-pool": FUSED | {"rollout_vllm_kwargs": {"num_gpu_blocks_override": 30}},
+    "async-dp2-small-pool": ASYNC | {"data_parallel_size": 2, "rollout_vllm_kwargs": {"num_gpu_blocks_override": 60}},
 }
 
 
@@ -160,7 +162,7 @@ def test_groups_with_one_system_prompt_share_it_and_still_fill_both_replicas(rol
     assert sum(passes.replicas.values(), collections.Counter()) == {0: ROWS, 1: ROWS}
 
 
-@on("fused-small-pool")
+@on("fused-small-pool", "async-dp2-small-pool")
 def test_no_page_is_read_early_when_the_pool_evicts(rollout, passes, model):
     requests = groups([50, 33, 47, 64], max_tokens=60)
     samples = rollout.sample(requests, Sampling())
@@ -263,6 +265,17 @@ def test_the_start_compiles_what_steps_run_and_no_other_loop(start, model, monke
                 rollout.sample(groups(lengths, max_tokens=30, size=5), Sampling(0.7))
                 rollout.sample(groups(lengths, size=1), Sampling(0.0))
             assert in_a_step == []
+
+
+def test_the_start_also_compiles_for_async_scheduling_and_a_server_that_waits_for_a_batch(start, monkeypatch):
+    install.load()
+    monkeypatch.setenv("SKIP_JAX_PRECOMPILE", "0")
+    server = {"rollout_vllm_server_mode": True, "rollout_vllm_server_mode_submission_threshold": 10}
+    small = {"rollout_vllm_max_num_seqs": 8, "rollout_vllm_max_num_batched_tokens": 32}
+    with contextlib.closing(start(**ASYNC, **server, **small)) as rollout, support.compilations() as in_a_step:
+        assert rollout._sampler._driver._submission_threshold == 10
+        assert len(rollout.sample(groups([9, 40], size=5), Sampling(0.7))) == 10
+    assert in_a_step == []
 
 
 def test_the_start_leaves_the_users_generators_as_they_were(start):

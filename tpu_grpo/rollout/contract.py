@@ -5,6 +5,7 @@ import collections
 import contextlib
 import itertools
 import logging
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -122,7 +123,9 @@ class MaskedRollout(abc.ABC):
         seed = (*_seed_words(rollout_config.seed), step, next(self._calls[step]))
         sampling = sampling_of(rollout_config)
         limit = rollout_config.max_tokens_to_generate
-        samples = self.sample([Request(row, limit, (*seed, i)) for i, row in enumerate(rows)], sampling)
+        # With the prompt in the seed, a script that resumes under Tunix's own cluster, at step 0, draws new noise too.
+        requests = [Request(row, limit, (*seed, i, zlib.crc32(str(row).encode()))) for i, row in enumerate(rows)]
+        samples = self.sample(requests, sampling)
         for row, sample in zip(rows, samples, strict=True):
             # An evaluation may repeat a training row at another temperature, and must not overwrite it.
             self._ledger.record(row, sample, replace=sampling == self._training)

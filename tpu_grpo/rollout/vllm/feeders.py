@@ -7,7 +7,7 @@ import abc
 import concurrent.futures
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -45,6 +45,11 @@ class Feeder(abc.ABC):
     @abc.abstractmethod
     def clear_prefix_cache(self) -> None:
         """Raises RunError if vLLM refuses. Tunix ignores a refusal, and the next policy then reads stale KV."""
+
+    @contextlib.contextmanager
+    def promptly(self) -> Iterator[None]:
+        """Meanwhile no request waits for others to come."""
+        yield
 
     def _settle(self) -> None:
         """vLLM lets go of an ended request in its next step. Under async scheduling a batch is still in flight."""
@@ -162,3 +167,12 @@ class ServerFeeder(Feeder):
         """Raises RunError if vLLM refuses."""
         with self._server._engine_lock:
             self._clear_prefix_cache()
+
+    @contextlib.contextmanager
+    def promptly(self) -> Iterator[None]:
+        """Meanwhile the server does not wait for its threshold of requests."""
+        threshold, self._server._submission_threshold = self._server._submission_threshold, 0
+        try:
+            yield
+        finally:
+            self._server._submission_threshold = threshold

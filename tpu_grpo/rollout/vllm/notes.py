@@ -1,5 +1,6 @@
 """What we tell our scheduler and our runner about a request. It travels in the request's SamplingParams."""
 
+import zlib
 from typing import Any, NamedTuple
 
 _NAME = "tpu_grpo"
@@ -22,4 +23,5 @@ class Notes(NamedTuple):
 def notes_of(request: Any) -> Notes:
     """Those of vLLM's record of a request. One that was given to the engine directly has none, and gets its own."""
     notes = (request.sampling_params.extra_args or {}).get(_NAME)
-    return notes or Notes((0, id(request) % 2**32), 0, None)
+    name = getattr(request, "req_id", None) or request.request_id  # the runner's record, or the scheduler's
+    return notes or Notes((0, zlib.crc32(name.encode())), 0, None)

@@ -95,7 +95,8 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
         self.update_params(nnx.state(model, nnx.Param))
         self.policy_version = 0
         if _precompiles(rollout_config):
-            warm_up(runner, functools.partial(self.sample, sampling=self._training))
+            with self._feeder.promptly():
+                warm_up(runner, functools.partial(self.sample, sampling=self._training))
 
     def update_params(self, params: Any, filter_types: tuple[Any, ...] | None = None) -> None:
         """Clears the engine's prefix cache, checks every tensor, and then gives the engine copies."""

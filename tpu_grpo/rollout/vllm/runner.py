@@ -65,6 +65,20 @@ class Runner(tpu_runner.TPUModelRunner):
         scheduled.num_scheduled_tokens.update(counts)
         return output
 
+    def _modify_prev_results(self) -> None:
+        """Under async scheduling a 0 holds each token's place until it arrives.
+
+        vllm-tpu's leaves that 0 in a request that was evicted meanwhile, which is later read again with it.
+        """
+        last = self._pre_async_results
+        order = last.logits_indices_selector
+        for index, request, _ in () if self.speculative_config else last.request_seq_lens:
+            name = last.req_ids[index]
+            if name in self.requests and name not in self.input_batch.req_id_to_index:
+                row = index if order is None else order[index]
+                request.output_token_ids[-1] = int(np.asarray(last.next_tokens)[row])
+        super()._modify_prev_results()
+
     def _prepare_inputs(self, scheduled: Any) -> tuple[Any, ...]:
         inputs = super()._prepare_inputs(scheduled)
         if self.speculative_config:

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from tpu_grpo.rollout.requests import Request
@@ -23,6 +24,10 @@ def warm_up(runner: Any, sample: Callable[[Sequence[Request]], object]) -> None:
             # The replicas take unrelated prompts in turn, so each gets one of every length.
             prompts = [random.integers(vocabulary, size=length) for length in np.repeat(lengths, runner.dp_size)]
             sample([Request(prompt.tolist(), 1, group=next(groups)) for prompt in prompts])
+        if runner.scheduler_config.async_scheduling:  # which moves each token into the next pass on the chips
+            with jax.set_mesh(runner.mesh):
+                runner.compilation_manager._precompile_substitute_placeholder_token()
+                runner.compilation_manager._flush_compilations()
     finally:
         runner.maybe_forbid_compile = guard
 
