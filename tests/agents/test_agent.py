@@ -177,3 +177,13 @@ def test_a_modules_own_imports_see_their_episodes_key(tmp_path, monkeypatch):
 def test_a_wrong_agent_is_refused_before_training(settings, message):
     with pytest.raises(InputError, match=message):
         AgentPlayer(config(**settings))
+
+
+def test_an_agent_sends_no_traces_and_imports_its_neighbour_before_an_installed_package(tmp_path, monkeypatch):
+    (tmp_path / "installed/tools").mkdir(parents=True)
+    (tmp_path / "installed/tools/__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path / "installed")
+    (tmp_path / "tools.py").write_text("import os\nTRACING_OFF = os.environ['OPENAI_AGENTS_DISABLE_TRACING']")
+    (tmp_path / "bot.py").write_text("from tools import TRACING_OFF\ndef run(task): return TRACING_OFF")
+    with contextlib.closing(AgentPlayer(config(agent=f"{tmp_path}/bot.py:run"))) as player:
+        assert [seat.outcome.result for seat in play(player, [task()] * 2)] == ["1", "1"]

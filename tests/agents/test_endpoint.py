@@ -221,3 +221,11 @@ def test_a_call_that_the_client_retries_is_sampled_once(episodes):
         assert ask(client.with_options(timeout=0.2, max_retries=5), "a").choices[0].message.content == "A"
 
     assert len(texts(*episodes(agent, model=slow))) == 1
+
+
+def test_a_call_of_the_responses_api_is_told_the_setting_that_works(episodes):
+    def agent(client):
+        with pytest.raises(openai.NotFoundError, match=r"set_default_openai_api\(.?'chat_completions"):
+            client.responses.create(model="any", input="a")
+
+    episodes(agent)

@@ -75,3 +75,19 @@ def test_the_tools_schema_says_which_xml_parameters_are_text():
     properties = {"a": {"type": "string"}, "b": {"type": "integer"}, "c": optional, "d": optional}
     tools = [{"function": {"name": "add", "parameters": {"properties": properties}}}]
     assert calls(xml(a=7, b=7, c=7, d=None), tools=tools) == [("add", {"a": "7", "b": 7, "c": "7", "d": None})]
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"$ref": "#/$defs/Code"}, "10"),
+        ({"allOf": [{"description": "a code"}, {"$ref": "#/$defs/Code"}]}, "10"),
+        ({"anyOf": [{"$ref": "#/$defs/Loop"}, {"const": "none"}]}, "10"),
+        ({"$ref": "#/$defs/Loop"}, 10),
+        ({"$ref": "#/$defs/Missing"}, 10),
+    ],
+)
+def test_a_string_is_found_under_references_and_compositions(schema, value):
+    definitions = {"Code": {"type": "string"}, "Loop": {"anyOf": [{"type": "integer"}, {"$ref": "#/$defs/Loop"}]}}
+    tools = [{"function": {"name": "add", "parameters": {"properties": {"a": schema}, "$defs": definitions}}}]
+    assert calls(xml(a=10), tools=tools) == [("add", {"a": value})]

@@ -32,7 +32,7 @@ from tpu_grpo.update.packing import pack
 FORGETFUL = PLAIN.replace("m.content", "m.content.split('</think>')[-1]")
 
 
-def play(player, say, *settings, prompts=("Q",), size=1, template=PLAIN, rewards=(), parser=None, args=None):
+def play(player, say, *settings, prompts=("Q",), size=1, template=PLAIN, rewards=(), parser=None, args=None, **options):
     config = load_config("multi-turn", ["episode.max_turn_tokens=null", *settings])
     if isinstance(player, type):
         player = EnvironmentPlayer(player, args or {}, parser, config.episode.max_turns)
@@ -40,7 +40,14 @@ def play(player, say, *settings, prompts=("Q",), size=1, template=PLAIN, rewards
     builder = PromptBuilder(tokenizer(template), config.data.system_prompt)
     engine = Scripted(say if callable(say) else lambda *_: say)
     collector = Collector(
-        engine, builder, config.rollout, config.episode, player=player, grammar=None, has_reward_functions=bool(rewards)
+        engine,
+        builder,
+        config.rollout,
+        config.episode,
+        player=player,
+        grammar=None,
+        has_reward_functions=bool(rewards),
+        **options,
     )
     ready = [ReadyTask(task, builder.encode(task)) for task in tasks]
     groups = collector.collect(ready, size, Sampling(), (0,))
@@ -103,7 +110,7 @@ def test_a_turn_cap_closes_the_turn_with_a_token_that_carries_no_loss():
     env = environment(lambda env, _: ("o", 0, env.turn == 2, {}))
     (episode,), *_ = play(env, lambda _, turn: ["xxxxx", "y"][turn], "episode.max_turn_tokens=3")
     assert shown(episode.trajectories[0]) == "qXXX.oY$"
-    assert not episode.truncated
+    assert episode.truncated, "though its last turn ended by itself"
 
 
 def test_sampled_ids_are_never_encoded_again():
@@ -227,15 +234,15 @@ def test_the_next_episode_starts_as_soon_as_one_has_closed_and_no_sooner():
 
 
 def test_an_episode_has_the_same_random_streams_in_and_out_of_lockstep():
-    def seeds(lockstep):
+    def seeds(lockstep, **options):
         env = environment(lambda env, _: (time.sleep(random.random() / 50) or "o", 0, env.turn == 3, {}))
         settings = f"episode.lockstep={lockstep}", "episode.max_concurrent=4"
-        _, batches, _ = play(env, "x", *settings, prompts="QRS", size=2)
+        _, batches, _ = play(env, "x", *settings, prompts="QRS", size=2, **options)
         return {(request.group, len(request.prompt)): request.seed for batch in batches for request in batch}
 
     found = seeds("false")
     assert found == seeds("true") and len(set(found.values())) == 18
-    assert found[5, 4] == (0, 1, 1, 1), (
+    assert seeds("false", seeds_by_wave=True)[5, 4] == (0, 1, 1, 1), (
         "the second turn of the second episode of the second four, as stored runs have it"
     )
 
@@ -386,3 +393,26 @@ def test_thinking_that_the_template_opened_is_not_graded(player):
 
     opening = PLAIN + "<think>\n"
     assert (reward(PLAIN, "Maybe 42"), reward(opening, "Maybe 42"), reward(opening, "Hm</think>42")) == (1, 0, 1)
+
+
+@pytest.mark.parametrize("lockstep", ["false", "true"])
+def test_max_concurrent_holds_below_a_groups_size_and_changes_no_seed(lockstep):
+    def run(limit):
+        alive, counts = set(), []
+
+        class Counted(environment(lambda env, _: ("o", 0, env.turn == 2, {}))):
+            def reset(self):
+                alive.add(self)
+                counts.append(len(alive))
+                return super().reset()
+
+            def close(self):
+                alive.remove(self)
+
+        settings = f"episode.max_concurrent={limit}", f"episode.lockstep={lockstep}"
+        _, batches, _ = play(Counted, "x", *settings, prompts="QR", size=8)
+        return max(counts), sorted((request.group, request.seed) for batch in batches for request in batch)
+
+    (most_alive, seeds), (_, with_room_for_all) = run(2), run(256)
+    assert most_alive == 2
+    assert seeds == with_room_for_all and len({seed for _, seed in seeds}) == 32

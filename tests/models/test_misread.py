@@ -95,11 +95,13 @@ def test_integer_weights_are_refused(tmp_path):
         load_model(with_tensors(tmp_path, {"model.norm.weight": np.ones(64, np.int8)}))
 
 
-def test_a_tied_head_that_differs_only_in_its_last_row_is_refused(tmp_path):
+def test_a_tied_head_that_differs_only_in_its_last_row_is_refused(tmp_path, capsys):
     head = load_file(tiny.write(tmp_path, "llama") / "model.safetensors")["model.embed_tokens.weight"]
     head[-1] += 1
     with pytest.raises(InputError, match="an lm_head of its own"):
         load_model(with_tensors(tmp_path, {"lm_head.weight": head}))
+    assert cli.main(["check", f"model.name={tmp_path}"]) == 2
+    assert "an lm_head of its own" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,18 @@
 """A reward that calls a judge over HTTP, whose server is a real one on the loopback interface."""
 
 import asyncio
+import contextlib
 import http.server
+import json
+import os
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
 import urllib.request
+from types import SimpleNamespace
 
 import aiohttp
 import httpx
@@ -32,12 +38,21 @@ class Judge(http.server.BaseHTTPRequestHandler):
     """Commits the server's next fault, and answers properly once there is none left."""
 
     def do_GET(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = self.server.faults.pop(0) if self.server.faults else 200
         if fault == "hang":
             threading.Event().wait(2 * PATIENCE)
         if fault in ("hang", "drop"):
             return
+        if isinstance(fault, dict):  # an event of a stream
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(f"data: {json.dumps(fault)}\n\n".encode())
+            return
+        fault, wait = fault if isinstance(fault, tuple) else (fault, None)
         self.send_response(200 if fault == "cut" else fault)
+        if wait:
+            self.send_header("Retry-After", wait)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", "99" if fault == "cut" else "12")
         self.end_headers()
@@ -173,3 +188,52 @@ def test_a_reward_that_segfaults_is_named(tmp_path):
     )
     result = support.run("check", "rewards=native.py:crashes", cwd=tmp_path, status=-signal.SIGSEGV)
     assert 'native.py", line 3 in crashes' in result.stderr
+
+
+@pytest.mark.parametrize(("kind", "passes"), [("overloaded_error", True), ("server_error", True), ("invalid", False)])
+def test_an_error_event_in_a_stream_is_retried_if_it_may_pass(judge, waits, kind, passes):
+    def reward(completions):
+        client = openai.OpenAI(base_url=judge.url, api_key="k", max_retries=0)
+        list(client.chat.completions.create(model="m", messages=[], stream=True))
+        return [1] * len(completions)
+
+    judge.faults = [{"error": {"type": kind, "message": "Sorry."}}]
+    with contextlib.nullcontext() if passes else pytest.raises(InputError, match="Sorry"):
+        RewardCaller([RewardFunction("judge", reward)], 30).score(support.completions(TASKS, ["x", "y"]))
+    assert waits == [1] * passes
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_conflict_is_retried_and_retry_after_is_honoured_within_a_limit(judge, waits, monkeypatch, client):
+    monkeypatch.setattr("tpu_grpo.errors.time", SimpleNamespace(time=lambda: 0))
+    judge.faults = [409, (429, "30"), (503, "Thu, 01 Jan 1970 00:01:30 GMT"), (429, "1"), (429, "soon"), (429, "9999")]
+    caller(client, judge.url).score(support.completions(TASKS, ["x", "y"]))
+    assert waits == [1, 30, 90, 8, 16, 600]
+
+
+def test_a_reward_whose_subprocess_times_out_is_told_to_catch_that_and_score_it():
+    def reward(completions):
+        subprocess.run([sys.executable, "-c", "while 1: pass"], timeout=0.05)
+
+    with pytest.raises(InputError, match=r"TimeoutExpired.*Catch subprocess.SubprocessError.*give that sample a score"):
+        RewardCaller([RewardFunction("runs", reward)], 30).score(support.completions(TASKS[:1], ["x"]))
+
+
+def test_a_thread_that_a_reward_leaves_does_not_keep_the_process_and_its_neighbours_come_first(tmp_path):
+    for name in ("installed/tools/__init__.py", "installed/shared.py", "mine/tools.py", "mine/shared.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"WHERE = {name.partition('/')[0]!r}\n")
+    (tmp_path / "installed/library.py").write_text("from shared import WHERE")
+    (tmp_path / "mine/reward.py").write_text(
+        "import atexit, library, threading\n"
+        "atexit.register(print, 'cleaned up')\n"
+        "def f(completions):\n"
+        "    import tools\n"
+        "    print('found:', tools.WHERE, library.WHERE)\n"
+        "    threading.Thread(target=threading.Event().wait, daemon=False).start()\n"
+        "    return [1] * len(completions)\n"
+    )
+    path = os.pathsep.join([str(tmp_path / "installed"), *sys.path])
+    output = support.run("check", "rewards=mine/reward.py:f", cwd=tmp_path, PYTHONPATH=path).stdout
+    assert "found: mine installed" in output
+    assert output.endswith("cleaned up\n")

@@ -142,5 +142,5 @@ def test_balanced_accuracy_gives_a_constant_guess_one_half():
         return group_metrics(groups)["verification/balanced_accuracy"]
 
     assert accuracy(judged(1, 1, 1), judged(0.5, 1, 1), judged(0, 0, 0), group(task("plain"), 1)) == 0.5
-    assert accuracy(judged(0.5, 0.5, None), judged(0.25, 1, 0, 0, 0.25)) == (1 + 1 / 4) / 2
+    assert accuracy(judged(0.5, 0.5, None), judged(0.25, 1, 0, 0, 0.25)) == (1 / 2 + 1 / 4) / 2, "unscored is wrong"
     assert accuracy(judged(1, 1, 0)) is None

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -98,3 +99,17 @@ def test_transformers_loads_an_export_and_matches_our_logprobs(tmp_path, checkpo
     ours = completion_logprobs(trainer.model, PROMPTS, COMPLETIONS)
     np.testing.assert_allclose(support.torch_logprobs(tmp_path / "out", PROMPTS, COMPLETIONS), ours, atol=1e-3)
     assert np.abs(support.torch_logprobs(checkpoint(variant), PROMPTS, COMPLETIONS) - ours).max() > 0.1
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_bfloat16_export_says_how_much_of_the_change_it_loses(tmp_path, checkpoint, capsys, lora):
+    settings = ["train.steps=1", "train.learning_rate=2e-4", *["model.lora.rank=4"] * lora]
+    run = trained(tmp_path, checkpoint("qwen3"), *settings)
+    assert cli.main(["export", str(run), str(tmp_path / "exact")]) == 0
+    assert "Rounding" not in capsys.readouterr().out
+    assert cli.main(["export", str(run), str(tmp_path / "rounded"), "--dtype", "bfloat16"]) == 0
+    files = [load_file(folder / "model.safetensors") for folder in (checkpoint("qwen3"), tmp_path / "exact")]
+    base, exact = (np.concatenate([file[name].ravel() for name in sorted(file)]) for file in files)
+    lost = abs(exact - base)[exact.astype(jnp.bfloat16) == base.astype(jnp.bfloat16)].sum() / abs(exact - base).sum()
+    assert 0.1 < lost < 0.9
+    assert f"takes away {lost:.1%} of the learned change" in capsys.readouterr().out

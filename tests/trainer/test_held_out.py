@@ -13,7 +13,7 @@ from tpu_grpo.config.loading import SHIPPED, load_config
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
 from tpu_grpo.rollout.requests import Sampling
-from tpu_grpo.runs.folder import claim
+from tpu_grpo.runs.folder import claim, find_config
 from tpu_grpo.tasks.reading import read_tasks
 from tpu_grpo.trainer.cautions import warn_of_idle_settings
 from tpu_grpo.trainer.data import read_data
@@ -108,8 +108,18 @@ def test_a_name_tells_apart_only_rewards_that_live_in_python(function, digests):
 
 
 def test_keys_at_their_defaults_leave_a_stored_digest_as_it_was():
-    config = load_config("quickstart", ["rewards=[exact_match, math_answer]"])
-    assert settings_digest(config, [Task("0", [])], Sampling(), 4) == "2:e87af073e1d63ab4"
+    def of(second_reward, *more):
+        config = load_config("quickstart", [f"rewards=[exact_match, {second_reward}]"])
+        return settings_digest(config, [Task("0", [])], Sampling(), 4, *more)
+
+    assert of("overlong_penalty") == "2:5c302f3a049dccd4" != of("overlong_penalty", 106), "a new stop token"
+    assert of("math_answer") != "2:e87af073e1d63ab4", "it was graded by other rules"
+
+
+def test_only_a_run_that_an_earlier_release_started_keeps_its_episodes_seeds(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
+    assert load_inputs(find_config("run")).seeds_by_wave
+    assert not load_inputs(find_config("run", ["run.dir=new"])).seeds_by_wave
 
 
 @pytest.mark.parametrize(("reward", "verdict"), [("/ 8", "Verdict: no measurable"), ("/ 4", "No verdict: an earlier")])

@@ -1,6 +1,7 @@
 """From a config to the manifests that run it, refusing what would fail on the cluster. Imports no JAX."""
 
 import json
+import os
 import posixpath
 import re
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from tpu_grpo.deploy.manifests import needs_pathways, to_yaml, training_manifest
 from tpu_grpo.deploy.pods import Manifest, Target
 from tpu_grpo.errors import InputError
 from tpu_grpo.system import credentials
+from tpu_grpo.tasks.reading import read_tasks
 
 _ANNOTATION_BYTES = 256 << 10
 
@@ -39,6 +41,7 @@ def prepare_launch(config: Config, target: Target, include: Sequence[str]) -> La
     refuse_credentials(config)
     _check_run_dir(config, target)
     bundle = make_bundle(config, include, target.volume)
+    _check_no_credentials_travel(config, target)
     config_map, workload = training_manifests(config, target, bundle)
 
     warnings = list(bundle.warnings)
@@ -68,6 +71,25 @@ def _check_nothing_lives_in_python(config: Config) -> None:
             f"This run's {' and '.join(keys)} lived only in the Python program that started it, which a pod does not "
             "have. Override each with a file."
         )
+
+
+def _check_no_credentials_travel(config: Config, target: Target) -> None:
+    for key, path in (("data.path", config.data.path), ("eval.path", config.eval.path)):
+        if (
+            not path
+            or not os.path.exists(path)
+            or (target.volume and PurePosixPath(path).is_relative_to(target.volume))
+        ):
+            continue
+        try:
+            columns = credentials.in_columns(read_tasks(path, prompt_column=config.data.prompt_column))
+        except InputError:  # `check` explains what is wrong with the data
+            continue
+        if columns:
+            raise InputError(
+                f"{key} has credentials in its column {next(iter(columns))!r}, and a local file travels in the "
+                "manifest. Remove that column and use ${env:NAME} in the config, or keep the data in a bucket."
+            )
 
 
 def _check_run_dir(config: Config, target: Target) -> None:

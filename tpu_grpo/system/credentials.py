@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tpu_grpo.errors import InputError
+from tpu_grpo.records import Task
 
 REFERENCE = re.compile(r"\$\{env:(\w+)\}", re.ASCII)
 """How a config names a secret."""
@@ -13,7 +14,7 @@ SHORTEST = 8
 """Of a value that is taken for a secret without being named. Anything shorter is a placeholder, such as EMPTY."""
 
 # These are matched against a name in lower case, with only its letters.
-_PASSWORD = re.compile("(password|passwd|passphrase|pwd)$")
+_PASSWORD = re.compile("(password|passwd|passphrase)$")
 _SURE = re.compile(
     f"{_PASSWORD.pattern}|(secret|credentials?|authorization|cookie"
     "|(api|access|secret|private|subscription|account)keys?|(api|access|auth|bearer|refresh|session|hf|hub)token)$"
@@ -83,6 +84,19 @@ def literals(settings: Any, name: str = "") -> Iterator[tuple[str, str, bool]]:
             if is_secret(its_name, text):
                 is_made_up = len(str(text)) >= SHORTEST and not _PLAIN_WORDS.fullmatch(str(text))
                 yield key, str(text), is_made_up or bool(_PASSWORD.search(_letters(its_name)))
+
+
+def in_columns(tasks: Sequence[Task]) -> dict[str, set[str]]:
+    """The credentials of each column that is named for one, or that holds one in the first row."""
+
+    def of(task: Task, column: str) -> list[str]:
+        found = literals(task.columns.get(column), column)
+        return [text for _, text, is_plain in found if is_plain and len(text) >= SHORTEST]
+
+    names = set().union(*(task.columns for task in tasks)) - {"secret"}  # that is what a game's player must guess
+    suspects = [name for name in sorted(names) if is_credentials_name(name) or of(tasks[0], name)]
+    found = {name: {text for task in tasks for text in of(task, name)} for name in suspects}
+    return {name: texts for name, texts in found.items() if texts}
 
 
 def _leaves(settings: Any, key: str = "", name: str = "") -> Iterator[tuple[str, str, Any]]:

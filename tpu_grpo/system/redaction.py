@@ -30,17 +30,8 @@ def remember(settings: Any) -> None:
 
 
 def remember_columns(tasks: Sequence[Task]) -> None:
-    """Likewise for the credentials in each column that is named for one, or that holds one in the first row."""
-    # A column `secret` is what a game's player must guess.
-    names = set().union(*(task.columns for task in tasks)) - {"secret"}
-    for name in names:
-        if credentials.is_credentials_name(name) or _credentials_in(tasks[0], name):
-            _in_inputs.update(text for task in tasks for text in _credentials_in(task, name))
-
-
-def _credentials_in(task: Task, column: str) -> list[str]:
-    found = credentials.literals(task.columns.get(column), column)
-    return [text for _, text, is_plain in found if is_plain and len(text) >= credentials.SHORTEST]
+    """Likewise for the credentials in the tasks' columns."""
+    _in_inputs.update(*credentials.in_columns(tasks).values())
 
 
 def hide(value: Any) -> Any:

@@ -22,7 +22,7 @@ def compare(inputs: Inputs, tasks: Sequence[ReadyTask], folder: RunFolder, step:
     if step is not None and step not in saved:  # known before a model is loaded
         raise InputError(f"{folder.path} has no checkpoint of step {step!r}. Saved steps: {saved or 'none'}.")
     parts = build_parts(inputs)
-    evaluator = Evaluator(inputs, tasks, parts.collector)
+    evaluator = Evaluator(inputs.config, tasks, inputs.preparer, parts.collector, parts.rewards)
     with contextlib.closing(parts.cluster):
         before = evaluator.evaluate(0)
         terminal.say(before.describe())

@@ -11,6 +11,7 @@ from typing import Any
 from tpu_grpo.config.schema import IN_PYTHON, Config, Episodes, Reward, Section
 from tpu_grpo.episodes.collector import Collector, Seed
 from tpu_grpo.records import ENVIRONMENT, Group, Task
+from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rewards.full_marks import pass_reward
 from tpu_grpo.rewards.groups import score_groups
 from tpu_grpo.rollout.requests import Sampling
@@ -20,10 +21,9 @@ from tpu_grpo.runs.storage import Log
 from tpu_grpo.runs.verdicts import verdict
 from tpu_grpo.system import hosts, redaction, terminal
 from tpu_grpo.tasks.history import History
-from tpu_grpo.tasks.preparing import ReadyTask
+from tpu_grpo.tasks.preparing import ReadyTask, TaskPreparer
 from tpu_grpo.trainer import verification
 from tpu_grpo.trainer.data import fingerprint
-from tpu_grpo.trainer.inputs import Inputs
 
 _EVALUATION = 1  # keeps evaluation's random streams apart from training's
 _VERDICTS = 1  # and those of its verdicts apart from those of its rollouts
@@ -37,11 +37,17 @@ _HOW_EPISODES_ARE_RUN = {"max_concurrent", "lockstep", "max_failed_fraction", "h
 class Evaluator:
     """Measures the sampler's present weights on a fixed list of tasks."""
 
-    def __init__(self, inputs: Inputs, tasks: Sequence[ReadyTask], collector: Collector) -> None:
-        config = self._config = inputs.config
-        self.tasks, self._collector = tasks, collector
-        self._preparer, self._rewards = inputs.preparer, inputs.rewards
-        self._template_stop = inputs.architecture.template_stop
+    def __init__(
+        self,
+        config: Config,
+        tasks: Sequence[ReadyTask],
+        preparer: TaskPreparer,
+        collector: Collector,
+        rewards: RewardCaller,
+        template_stop: int | None = None,
+    ) -> None:
+        self.tasks, self._template_stop = tasks, template_stop
+        self._config, self._preparer, self._collector, self._rewards = config, preparer, collector, rewards
         settings = config.eval
         temperature = config.rollout.temperature if settings.temperature is None else settings.temperature
         self._sampling = Sampling(temperature, settings.top_k, settings.top_p)
