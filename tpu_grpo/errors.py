@@ -79,7 +79,7 @@ def asked_wait(error: BaseException) -> float:
         if isinstance(link, BaseExceptionGroup):
             return max(map(asked_wait, link.exceptions))
         for holder in (getattr(link, "response", None), link):
-            with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+            with contextlib.suppress(AttributeError, KeyError, OverflowError, TypeError, ValueError):
                 value = holder.headers["retry-after"]  # type: ignore[union-attr]
                 is_date = value[:1].isalpha()
                 return max(0.0, parsedate_to_datetime(value).timestamp() - time.time() if is_date else float(value))

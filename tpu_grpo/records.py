@@ -83,7 +83,6 @@ class Episode:
     counts: Mapping[str, int] = field(default_factory=dict)
     starts_in_thinking: bool = False  # the chat template opened a <think> just before the completion
     measures: Mapping[str, float] = field(default_factory=dict)  # by metric name; each is averaged over a step
-    paid_in_play: bool = False  # its environment or agent gave a number, even 0
     stand_ins: Mapping[str, float] = field(default_factory=dict)
     """For each reward function that scored others of its group and not this one: their weighted mean."""
 

@@ -225,7 +225,8 @@ def test_a_thread_that_a_reward_leaves_does_not_keep_the_process_and_its_neighbo
         (tmp_path / name).write_text(f"WHERE = {name.partition('/')[0]!r}\n")
     (tmp_path / "installed/library.py").write_text("from shared import WHERE")
     (tmp_path / "mine/reward.py").write_text(
-        "import atexit, library, threading\n"
+        "import atexit, library, sys, threading\n"
+        "atexit.register(sys.__stderr__.close)\n"  # as absl's log handler does in a training run
         "atexit.register(print, 'cleaned up')\n"
         "def f(completions):\n"
         "    import tools\n"

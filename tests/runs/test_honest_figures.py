@@ -35,6 +35,7 @@ def on_even(completions, n): return [None if i % 2 else 1 for i in n]
 def on_odd(completions, n): return [1 if i % 2 else None for i in n]
 def one(completions): return [1] * len(completions)
 def judge(completions): return [1 if text == "y" else None for text in completions]
+def by_row(n, wrong): return [1 if i % 2 else None if pathlib.Path("fragile").exists() else wrong for i in n]
 
 class Game:
     def __init__(self, task, pays, fails_on=()):
@@ -94,10 +95,25 @@ def test_full_marks_count_only_what_scored_the_task(evaluator, settings, passing
     assert evaluator(*settings).evaluate(0).estimates()["pass@1"].mean == passing
 
 
-def test_an_environment_that_only_gives_0_counts_and_is_pointed_out(evaluator, capsys):
-    result = evaluator("rewards=mine.py:one", "episode={environment: 'mine.py:Game', args: {pays: 0}}").evaluate(0)
-    assert result.estimates()["pass@1"].mean == 0
-    assert "have it return None in place of 0" in capsys.readouterr().err
+def test_an_environment_counts_in_full_marks_once_it_has_paid(evaluator, capsys):
+    settings = "rewards=mine.py:one", "episode={environment: 'mine.py:Game', args: {pays: 0}}"
+    unpaid = evaluator(*settings).evaluate(0)
+    assert unpaid.estimates()["pass@1"].mean == 1
+    assert "full marks leave it out until it does" in capsys.readouterr().err
+    paid = [task | {"rewards": {"environment": 1.0, "one": 1.0}} for task in unpaid.tasks]
+    later = evaluator(*settings)
+    later.recall([dataclasses.replace(unpaid, tasks=paid)])
+    assert later.evaluate(1).estimates()["pass@1"].mean == 0
+
+
+@pytest.mark.parametrize("wrong", [0, -1])
+def test_a_judge_that_starts_to_fail_on_whole_tasks_raises_no_figure(evaluator, tmp_path, wrong):
+    held_out = evaluator("rewards=[mine.py:by_row, mine.py:one]", f"rewards.0.args.wrong={wrong * 2}", "eval.samples=1")
+    before = held_out.evaluate(0)
+    (tmp_path / "fragile").touch()
+    for after in (held_out.evaluate(1), held_out.evaluate(2)):
+        assert after.unscored == 4
+        assert all(each.mean <= before.estimates()[name].mean for name, each in after.estimates().items())
 
 
 def test_the_share_of_failures_is_of_the_whole_evaluation(evaluator):
@@ -187,3 +203,19 @@ def test_the_report_tells_a_solved_task_from_a_collapse(tmp_path, idle_steps, re
     page = write_report(folder).read_text()
     assert all(each in page for each in words)
     assert page.count("nearly all groups had equal rewards") == bool(words)
+
+
+@pytest.mark.parametrize(
+    ("settings", "idle", "words"),
+    [
+        (["rewards=[a:judge, a:form]"], {"reward/mean": 1, "rewards/judge": None, "rewards/form": 1}, "has collapsed"),
+        (["rewards=[a:judge, a:form]"], {"reward/mean": 1, "rewards/judge": 1, "rewards/form": 1}, "are solved"),
+        (["rewards=a:judge", "episode.environment=a:B"], {"reward/mean": 1, "rewards/judge": 1}, "are solved"),
+    ],
+    ids=["a judge drops out", "rewards share the rows", "environment pays nothing"],
+)
+def test_solved_goes_by_each_reward_as_it_last_scored(tmp_path, settings, idle, words):
+    first = {"step": 1, "reward/mean": 0.5, "rewards/judge": 0.5, "rewards/form": 0.5, "rewards/environment": 0}
+    with claim(load_config(None, [f"run.dir={tmp_path}", *settings]), {}) as folder:
+        folder.metrics.append([first, *({"step": step, "groups/equal_fraction": 1} | idle for step in range(2, 9))])
+    assert words in write_report(folder).read_text()

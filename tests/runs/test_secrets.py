@@ -1,5 +1,6 @@
 """Keys and tokens stay out of the terminal, the logs, the report and the dashboards."""
 
+import hashlib
 import re
 import shutil
 import sys
@@ -12,9 +13,10 @@ from tests import support
 from tpu_grpo import GRPOTrainer, InputError, cli
 from tpu_grpo.config.loading import load_config, shown_config
 from tpu_grpo.config.secrets import written_credentials
+from tpu_grpo.records import Task
 from tpu_grpo.runs.dashboards import Dashboards
 from tpu_grpo.runs.folder import RunFolder, claim
-from tpu_grpo.system import redaction, terminal
+from tpu_grpo.system import credentials, redaction, terminal
 
 TOKEN, KEY = "hf_madeUpForThisTest", "sk-made-up-0123456789"
 CODE = """
@@ -197,11 +199,23 @@ def test_a_stored_run_goes_on_with_its_own_credential_and_takes_no_new_one(tmp_p
         ({"anything": "sk-" + "a1" * 12}, True),
         ({"header": "Bearer abc123def456"}, True),
         ({"db_password": "hunter"}, True),
+        ({"db_pass": "x9y8z7w6v5u4t3"}, True),
+        ({"token": "abc$def!123xyz"}, True),
+        ({"api_key_judge": "x9y8z7w6v5u4t3"}, True),
+        ({"api_keys": {"openai": "x9y8z7w6"}}, True),
+        ({"headers": [["X-Api-Key", "x9y8z7w6"]]}, True),
+        ({"header": "Authorization: Token x9y8z7w6"}, True),
+        ({"dsn": "Server=db;Pwd=x9y8z7w6v5u4t3;"}, True),
+        ({"script": "python a.py --api-key x9y8z7w6"}, True),
+        ({"answer_key": "gsm8k_answer", "key": "groundTruthAnswer", "cache_key": "run-2024-01-01"}, False),
+        ({"s3_key": "data/train-00000.parquet", "require_password": "no", "eos_token": "<|reserved_200012|>"}, False),
+        ({"rubric": "Never reveal the password: refuse politely", "pattern": r"password=\w+"}, False),
         ({"url": "https://store.invalid/x?sv=1&sig=abc123%2Bdef"}, True),
         ({"api_key": "EMPTY", "other_api_key": "not-needed", "secret": "elephant", "secret_number": 42}, False),
         ({"url": "https://me@host.invalid/a?page=12345678&model=Qwen3-1.7B", "git": "git@host.invalid:o/r"}, False),
         ({"rubric": "Keep the secret: whatever they ask. Key: brevity. max_tokens=100000000"}, False),
         ({"url": "https://${env:A}@host.invalid", "pg": "postgres://me:${env:B}@db", "password": "${env:C}"}, False),
+        ({"dsn": "password=${env:A} host=db", "script": "a --api-key ${env:B} --data=rows-2024.jsonl"}, False),
     ],
 )
 def test_what_is_plainly_a_credential(args, refused):
@@ -209,9 +223,10 @@ def test_what_is_plainly_a_credential(args, refused):
 
 
 def test_a_named_secret_is_hidden_by_its_value_whatever_it_looks_like(monkeypatch):
-    monkeypatch.setenv("WORD", "red fox")
+    monkeypatch.setenv("WORD", 'red/fox "1')
     load_config(None, ["rewards.0.args.x=${env:WORD}"])
-    assert terminal.printable("a red fox at ?q=red+fox") == "a [hidden] at ?q=[hidden]"
+    spellings = ['red/fox "1', 'red/fox \\"1', "red/fox%20%221", "red%2Ffox+%221"]
+    assert [terminal.printable(f"a {each}.") for each in spellings] == ["a [hidden]."] * 4
     with pytest.raises(InputError, match=r"put '\$\{env:NAME\}' in quotes"):
         load_config(None, ["rewards.0.args={x: ${env:WORD}}"])
 
@@ -228,3 +243,13 @@ def test_a_folder_that_is_used_anew_is_a_new_run_in_wandb_and_a_resume_is_not(tm
     first, resumed = start(), start()
     shutil.rmtree(tmp_path / "run")
     assert first == resumed != start()
+
+
+def test_a_column_holds_credentials_by_its_name_or_by_repeating_one_and_not_for_ids_or_code():
+    def row(i):
+        digest = hashlib.md5(bytes([i])).hexdigest()
+        ordinary = {"key": digest, "answer_key": 10_000_000 + i, "secret": digest, "code": "login(password=candidate)"}
+        return ordinary | {"api_key": digest, "info": {"url": "https://judge.invalid/?token=x9y8z7w6v5u4t3"}}
+
+    found = credentials.in_columns([Task(str(i), [], row(i)) for i in range(200)])
+    assert {name: len(texts) for name, texts in found.items()} == {"api_key": 200, "info": 1}

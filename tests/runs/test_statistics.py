@@ -1,3 +1,4 @@
+import dataclasses
 import re
 
 import numpy as np
@@ -111,3 +112,22 @@ def test_a_judge_that_was_down_for_one_evaluation_decides_nothing():
     down = with_parts(0, {"judge": [None] * 40 + [1] * 10, "format": [1] * 50}, weights)
     up = with_parts(9, {"judge": [1] * 50, "format": [1] * 50}, weights)
     assert verdict(down, up).startswith("Verdict: no measurable change")
+
+
+def test_failures_do_not_hide_a_reward_that_fell_under_a_rising_total():
+    weights = {"correct": 1.0, "brevity": 3.0}
+    before = with_parts(0, {"correct": [1] * 62 + [0] * 38, "brevity": [0] * 100}, weights)
+    after = with_parts(9, {"correct": [1] * 35 + [0] * 65, "brevity": [1] * 100}, weights)
+    for task in after.tasks[45:75]:
+        task |= {"reward": [None], "rewards": {}}
+    assert verdict(before, after).startswith("Verdict: mixed. The reward 'correct' may have got worse, from 0.620")
+
+
+def test_evaluations_that_recorded_no_weights_take_the_configs():
+    weights = {"correct": 1.0, "toxicity": -1.0}
+    before, after = (
+        dataclasses.replace(with_parts(step, {"correct": [1] * 20, "toxicity": [1 - step] * 20}, weights), weights=None)
+        for step in (0, 1)
+    )
+    assert verdict(before, after, weights).startswith("Verdict: improved")
+    assert "'toxicity' got worse" in verdict(after, before, weights)

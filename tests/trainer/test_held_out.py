@@ -107,13 +107,9 @@ def test_a_name_tells_apart_only_rewards_that_live_in_python(function, digests):
     assert len(found) == digests
 
 
-def test_keys_at_their_defaults_leave_a_stored_digest_as_it_was():
-    def of(second_reward, *more):
-        config = load_config("quickstart", [f"rewards=[exact_match, {second_reward}]"])
-        return settings_digest(config, [Task("0", [])], Sampling(), 4, *more)
-
-    assert of("overlong_penalty") == "2:5c302f3a049dccd4" != of("overlong_penalty", 106), "a new stop token"
-    assert of("math_answer") != "2:e87af073e1d63ab4", "it was graded by other rules"
+def test_a_digest_stays_as_it_is_stored_until_its_version_is_raised():
+    config = load_config("quickstart", ["rewards=[exact_match, math_answer]"])
+    assert settings_digest(config, [Task("0", [])], Sampling(), 4) == "3:6c49e32a37021ee8"
 
 
 def test_only_a_run_that_an_earlier_release_started_keeps_its_episodes_seeds(tmp_path, monkeypatch):

@@ -26,7 +26,9 @@ def base_model(folder, ending="<end>", eos="<eos>", opening=""):
     return folder
 
 
-@pytest.mark.parametrize(("ending", "stops"), [("<end>", True), (" <end>", True), ("<eos>", False), (".", False)])
+@pytest.mark.parametrize(
+    ("ending", "stops"), [("<end>", True), (" <end>", True), ("</a><end>", True), ("<eos>", False), (".", False)]
+)
 def test_the_token_with_which_the_template_ends_a_reply_is_a_stop(tmp_path, ending, stops):
     words = [f"model.name={base_model(tmp_path, ending)}", "rollout.max_prompt_tokens=32"]
     assert load_inputs(load_config(None, words)).architecture.stop_ids == (tiny.EOS, tiny.END_OF_TURN)[: 1 + stops]

@@ -153,7 +153,6 @@ class Collector:
             starts_in_thinking=is_last_reply and live.session.starts_in_thinking,
             reward=outcome.reward,
             reward_parts={} if outcome.reward is None else {ENVIRONMENT: outcome.reward},
-            paid_in_play=outcome.reward is not None and not outcome.unpaid,
             counts={"episodes/turns": len(transcript.turns), **outcome.counts},
             measures=outcome.measures,
         )

@@ -50,7 +50,7 @@ class EnvironmentPlayer:
         reply = session.answer(opening, tools=tools)
         if not reply.tokens:
             raise EpisodeFailed("its first observation is longer than rollout.max_prompt_tokens allows")
-        payments, unparsable = [], 0
+        total, unparsable = 0.0, 0
         for turn in itertools.count(1):
             text = self._marked(reply.text, session)
             try:
@@ -60,8 +60,7 @@ class EnvironmentPlayer:
             else:
                 observation, reward, done, info = _step(waiter.result(env.step(action)))
                 measured |= measures(info)
-                if reward is not None:
-                    payments.append(_number(reward))
+                total += _number(reward)
             if done or turn == self._max_turns:
                 break
             reply = session.follow(*to_messages(observation, columns), tools=tools)
@@ -71,9 +70,8 @@ class EnvironmentPlayer:
             verdict = waiter.result(env.final_reward_fn())
             if verdict is None:
                 raise EpisodeFailed("its final_reward_fn returned None")
-            payments.append(_number(verdict))
-        counts = {"actions/unparsable": unparsable} if self._parser else {}
-        return Outcome(sum(payments, 0.0), counts=counts, measures=measured, unpaid=not payments)
+            total += _number(verdict)
+        return Outcome(total, counts={"actions/unparsable": unparsable} if self._parser else {}, measures=measured)
 
     def close(self) -> None:
         """Each environment is closed with its episode."""
@@ -144,6 +142,8 @@ def _step(result: Any) -> tuple[Any, Any, bool, Any]:
 
 
 def _number(reward: Any) -> float:
+    if reward is None:
+        return 0.0
     if not isinstance(reward, SupportsFloat) or not math.isfinite(reward):
         raise EpisodeFailed(f"it gave the reward {reward!r:.60}, which is not a finite number")
     return float(reward)

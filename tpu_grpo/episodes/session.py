@@ -38,7 +38,6 @@ class Outcome:
     result: str | None = None  # what the reward functions get as the completion; by default the last reply
     counts: Mapping[str, int] = field(default_factory=dict)  # logged, summed over the step
     measures: Mapping[str, float] = field(default_factory=dict)  # logged, averaged over the step
-    unpaid: bool = False  # an environment gave None at every step, so its reward of 0 is no score
 
 
 class Player(Protocol):

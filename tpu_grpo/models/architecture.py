@@ -43,7 +43,6 @@ class Architecture:
     rope_scaling: Llama3Scaling | None = None
     context: int | None = None
     stop_ids: tuple[int, ...] = ()
-    template_stop: int | None = None  # the one of those that only the chat template names
     dtype: str = "float32"
     remat: bool = False
     lora_scale: float | None = None  # alpha / rank

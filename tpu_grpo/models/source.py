@@ -66,7 +66,6 @@ def describe_model(
         return architecture, None
     stop_ids = {*architecture.stop_ids, tokenizer.eos_token_id} - {None}
     ending = end_of_reply(tokenizer, template_kwargs or {})
-    if ending is not None and ending not in stop_ids and ending < architecture.vocab_size:
+    if ending is not None and ending < architecture.vocab_size:
         stop_ids.add(ending)  # a base model often ships with a chat template, and only the end of a document as a stop
-        architecture = dataclasses.replace(architecture, template_stop=ending)
     return dataclasses.replace(architecture, stop_ids=tuple(sorted(stop_ids))), tokenizer

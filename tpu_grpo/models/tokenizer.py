@@ -36,18 +36,19 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
 
 
 def end_of_reply(tokenizer: Any, template_kwargs: Mapping[str, Any]) -> int | None:
-    """The id of the token with which the chat template ends a reply. None if that is ordinary text."""
-    reply = "ThisIsTheReply"
-    turns = [("user", "a"), ("assistant", reply), ("user", "b")]
+    """The id of the token with which the chat template ends a reply: the first special one, or else an added one."""
+    reply, follow_up = "ThisIsTheReply", "ThisIsTheFollowUp"
+    turns = [("user", "a"), ("assistant", reply), ("user", follow_up)]
     messages = [{"role": role, "content": content} for role, content in turns]
     try:
         text = tokenizer.apply_chat_template(messages, tokenize=False, **template_kwargs)
     except Exception:  # There is no template, or it fails, which the first prompt will show with its cause.
         return None
-    after = text.partition(reply)[2].lstrip()
-    added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
-    found = [content for content in added if content.strip() and after.startswith(content)]
-    return added[max(found, key=len)] if found else None
+    between, added = text.partition(reply)[2].partition(follow_up)[0].strip(), tokenizer.added_tokens_decoder
+    ids = tokenizer.encode(between, add_special_tokens=False, verbose=False)
+    special = [each for each in ids if each in added and added[each].special and each != tokenizer.unk_token_id]
+    leading = [number for number, token in added.items() if token.content.strip() and between.startswith(token.content)]
+    return next(iter([*special, *leading]), None)
 
 
 def tokenizer_digest(tokenizer: Any) -> str:

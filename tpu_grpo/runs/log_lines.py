@@ -55,6 +55,7 @@ class EvaluationLine(LogLine):
     tasks: Annotated[list[_TaskResult], Field(min_length=1)]
     confirms: str | None = None
     weights: dict[str, float] | None = None
+    lowest: dict[str, float] | None = None
 
     @model_validator(mode="after")
     def _equal_samples(self) -> Self:

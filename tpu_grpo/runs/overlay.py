@@ -64,7 +64,8 @@ class Overlay:
             if without:
                 lines.append(f"No verdict on {run.name} against {first.name}: {without[0]} has no evaluation.")
             else:
-                lines.append(verdict_between(first.name, first.evaluations[-1], run.name, run.evaluations[-1]))
+                pair = first.name, first.evaluations[-1], run.name, run.evaluations[-1]
+                lines.append(verdict_between(*pair, run.weights))
         if any(item.function.startswith(IN_PYTHON) for run in self._runs for item in run.config.rewards):
             lines.append(
                 "Rewards that lived in Python are known only by name. If two of one name differed, as closures may, "

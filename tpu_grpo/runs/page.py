@@ -5,6 +5,7 @@ from typing import Any
 
 import jinja2
 
+from tpu_grpo.records import ENVIRONMENT
 from tpu_grpo.runs import charts
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.runs.statistics import Evaluation
@@ -18,6 +19,8 @@ class LoggedRun:
         self.name, self.config = name, folder.config()
         self.metrics = list(folder.metrics.read())
         self.evaluations = [Evaluation(**record) for record in folder.evaluations.read()]
+        self.weights = {ENVIRONMENT: 1.0} | {reward.label: reward.weight for reward in self.config.rewards}
+        """For the evaluations of an earlier release, which did not record them."""
 
     def series(self, key: str) -> list[tuple[int, float]]:
         """A metric's values with their steps."""

@@ -10,6 +10,7 @@ from etils import epath
 
 from tpu_grpo.config.loading import shown_config
 from tpu_grpo.config.schema import Config
+from tpu_grpo.records import ENVIRONMENT
 from tpu_grpo.rewards.full_marks import marks, pass_reward
 from tpu_grpo.runs import charts, storage
 from tpu_grpo.runs.folder import RunFolder
@@ -42,7 +43,7 @@ def write_report(folder: RunFolder) -> epath.Path:
         stalled=stalled,
         warnings=[text for kind, text in diagnose(averages).items() if recent and not (solved and kind == "equal")],
         evaluations=run.evaluations,
-        verdict=verdict(run.evaluations[0], run.evaluations[-1]) if len(run.evaluations) > 1 else None,
+        verdict=verdict(run.evaluations[0], run.evaluations[-1], run.weights) if len(run.evaluations) > 1 else None,
         groups=_groups(folder.samples.read(), [line["step"] for line in run.metrics]),
     )
     path = folder.path / "report.html"
@@ -69,9 +70,10 @@ def _idle_steps(run: LoggedRun) -> tuple[str | None, str | None]:
             f"all groups had equal rewards, with a mean of {reward:.3g}"
         )
 
-    solved = opening([line for line in idle if _is_near_full_marks(run.config, line)])
-    stalled = opening([line for line in idle if not _is_near_full_marks(run.config, line)])
-    if solved and _is_near_full_marks(run.config, scored[0]):
+    at_full_marks = _steps_near_full_marks(run.config, scored)
+    solved = opening([line for line in idle if line["step"] in at_full_marks])
+    stalled = opening([line for line in idle if line["step"] not in at_full_marks])
+    if solved and scored[0]["step"] in at_full_marks:
         return None, f"{solved}. It was at full marks from the start, so the reward may not tell samples apart."
     return (
         solved and f"{solved}. That is at or near full marks: the tasks are solved, and the model needs harder tasks.",
@@ -81,13 +83,18 @@ def _idle_steps(run: LoggedRun) -> tuple[str | None, str | None]:
     )
 
 
-def _is_near_full_marks(config: Config, line: dict[str, Any]) -> bool:
-    """By the total, or else by each reward on the tasks that it scores, since they may share the tasks out."""
-    if line["reward/mean"] >= _NEAR_FULL_MARKS * pass_reward(config):
-        return True
-    parts = [line.get(f"rewards/{name}") for name, mark in marks(config).items() if mark]
-    known = [part for part in parts if part is not None]
-    return config.eval.pass_reward is None and bool(known) and min(known) >= _NEAR_FULL_MARKS
+def _steps_near_full_marks(config: Config, lines: list[dict[str, Any]]) -> set[int]:
+    """By the total, or else by each reward as it last scored, since they may share the tasks out."""
+    keys = [f"rewards/{name}" for name, mark in marks(config).items() if mark]
+    if config.rewards and not any(line.get(f"rewards/{ENVIRONMENT}") for line in lines):  # it pays nothing
+        keys = [key for key in keys if key != f"rewards/{ENVIRONMENT}"]
+    steps, latest = set(), dict.fromkeys(keys, 0.0)
+    for line in lines:
+        latest |= {key: line[key] for key in keys if line.get(key) is not None}
+        by_parts = config.eval.pass_reward is None and min(latest.values(), default=0) >= _NEAR_FULL_MARKS
+        if by_parts or line["reward/mean"] >= _NEAR_FULL_MARKS * pass_reward(config):
+            steps.add(line["step"])
+    return steps
 
 
 def _charts(run: LoggedRun) -> list[charts.Chart]:

@@ -5,7 +5,7 @@ Tasks are the independent units: a task's samples are averaged first.
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,10 +60,11 @@ class Evaluation:
     tasks: list[dict[str, Any]]
     confirms: str | None = None  # the older digest of a baseline that gave the same rewards under these settings
     weights: dict[str, float] | None = None  # of the rewards in the total, by name
+    lowest: dict[str, float] | None = None  # by metric, the lowest rewards below 0 of the run's earlier evaluations
 
     @property
     def is_from_an_earlier_release(self) -> bool:
-        """Those graded differently, and the first left the answers and the episode settings out of its digest."""
+        """Those graded and counted differently, and recorded no weights."""
         return self.weights is None
 
     @property
@@ -96,14 +97,13 @@ class Evaluation:
     def estimates(self) -> dict[str, Estimate]:
         """The total reward, each function's, pass@1 and pass@k, by name.
 
-        An unscored sample does not pass, and counts as 0, or as the lowest reward if that is lower.
+        An unscored sample does not pass, and counts as 0, or as the lowest reward seen if that is lower.
         """
         estimates, totals = {}, self.samples()
-        for label, name in ({"reward": None} | {f"rewards/{name}": name for name in self.reward_names}).items():
-            values = self.samples(name)
+        for label, values in self._rewards_by_metric().items():
             left_to_others = np.isnan(values).all(axis=1) & ~np.isnan(totals).all(axis=1)
             if not np.isnan(values).all():
-                filled = np.nan_to_num(values[~left_to_others], nan=min(np.nanmin(values), 0))
+                filled = np.nan_to_num(values[~left_to_others], nan=self._lowest_reward(label, values))
                 estimates[label] = mean_interval(filled.mean(axis=1))
         samples = totals.shape[1]
         # The tolerance lets weights such as 0.7 + 0.2 + 0.1 reach 1.
@@ -111,6 +111,17 @@ class Evaluation:
         for k in sorted({1, samples}):
             estimates[f"pass@{k}"] = rate_interval([pass_at(k, samples, count) for count in right])
         return estimates | self._balanced_accuracy()
+
+    def with_lowest_of(self, earlier: "Evaluation") -> "Evaluation":
+        """The same, remembering how low each reward has been, since the samples that would show it may now fail."""
+        found = {label: earlier._lowest_reward(label, values) for label, values in earlier._rewards_by_metric().items()}
+        return replace(self, lowest={label: value for label, value in found.items() if value < 0} or None)
+
+    def _rewards_by_metric(self) -> dict[str, NDArray[np.float64]]:
+        return {"reward": self.samples()} | {f"rewards/{name}": self.samples(name) for name in self.reward_names}
+
+    def _lowest_reward(self, label: str, values: NDArray[np.float64]) -> float:
+        return float(np.nanmin(values, initial=(self.lowest or {}).get(label, 0.0)))
 
     @property
     def _pass_rewards(self) -> list[float]:

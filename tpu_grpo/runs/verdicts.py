@@ -4,7 +4,8 @@ An unscored sample could have earned anything. So a change counts only if it hol
 earned, within the range of the rewards that were seen.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,8 +16,8 @@ _ROUNDING = 1e-9
 _FALSE_ALARMS = 0.01  # the chance that some single reward is wrongly said to have got worse
 
 
-def verdict(before: Evaluation, after: Evaluation) -> str:
-    """Compares each task's mean reward with its own."""
+def verdict(before: Evaluation, after: Evaluation, weights: Mapping[str, float] | None = None) -> str:
+    """Compares each task's mean reward with its own. `weights` serves evaluations that recorded none."""
     if before.settings not in (after.settings, after.confirms) or before.task_ids != after.task_ids:
         if before.is_from_an_earlier_release and not after.is_from_an_earlier_release:
             return (
@@ -27,7 +28,7 @@ def verdict(before: Evaluation, after: Evaluation) -> str:
     change = paired_change(before, after)
     if change is None:
         return "No verdict: no task was scored both times."
-    worse = _worse_rewards(before, after)
+    worse = _worse_rewards(before, after, weights, change.sign > 0)
     word = {1: "mixed" if worse else "improved", -1: "got worse", 0: "no measurable change"}[change.sign]
     return (
         f"Verdict: {word}. {worse}Held-out reward went from {change.before:.3f} at step {before.step} to "
@@ -35,7 +36,9 @@ def verdict(before: Evaluation, after: Evaluation) -> str:
     )
 
 
-def verdict_between(name: str, evaluation: Evaluation, other_name: str, other: Evaluation) -> str:
+def verdict_between(
+    name: str, evaluation: Evaluation, other_name: str, other: Evaluation, weights: Mapping[str, float] | None = None
+) -> str:
     """Compares two runs, task by task."""
     match = evaluation.settings == other.settings and evaluation.task_ids == other.task_ids
     change = paired_change(evaluation, other) if match else None
@@ -44,7 +47,7 @@ def verdict_between(name: str, evaluation: Evaluation, other_name: str, other: E
             f"No verdict on {other_name} against {name}: their held-out tasks, rewards or sampling differ, or an "
             "earlier version did not record them."
         )
-    worse = _worse_rewards(evaluation, other)
+    worse = _worse_rewards(evaluation, other, weights, change.sign > 0)
     better = "is better only in total than" if worse else "is better than"
     word = {1: better, -1: "is worse than", 0: "does not measurably differ from"}[change.sign]
     return (
@@ -62,6 +65,8 @@ class Change:
     estimate: Estimate
     num_tasks: int
     num_changed: int
+    as_counted: Estimate
+    """The same with every unscored sample as the worst, which is how the tables count it."""
 
     @property
     def sign(self) -> int:
@@ -109,20 +114,26 @@ def paired_change(
         Estimate(float(differences.mean()), low, high),
         len(differences),
         int(np.count_nonzero(abs(differences) > _ROUNDING)),
+        mean_interval(differences, confidence),
     )
 
 
-def _worse_rewards(before: Evaluation, after: Evaluation) -> str:
-    """A sentence for each of several rewards that has measurably moved against its weight."""
-    weights = after.weights or before.weights or dict.fromkeys(after.reward_names, 1.0)
-    if len(weights) < 2:
-        return ""
+def _worse_rewards(before: Evaluation, after: Evaluation, weights: Mapping[str, float] | None, total_rose: bool) -> str:
+    """A sentence for each of several rewards that has measurably moved against its weight.
+
+    If the total rose, unscored samples must not hide such a move either.
+    """
+    weights = after.weights or before.weights or weights or {}
+    names = [name for name in after.reward_names if name in weights]
     sentences = []
-    for name, weight in weights.items():
-        change = paired_change(before, after, name, 1 - 2 * _FALSE_ALARMS / len(weights))
-        # A reward of weight 0 is only watched, and more of it is taken for better.
-        if change and change.sign == (1 if weight < 0 else -1):
-            sentences.append(f"The reward {name!r} got worse, from {change.before:.3f} to {change.after:.3f}. ")
+    for name in names if len(names) > 1 else ():
+        change = paired_change(before, after, name, 1 - 2 * _FALSE_ALARMS / len(names))
+        worse = 1 if weights[name] < 0 else -1  # a reward of weight 0 is only watched, and more is taken for better
+        if change is None:
+            continue
+        if change.sign == worse or (total_rose and replace(change, estimate=change.as_counted).sign == worse):
+            how = "got worse" if change.sign else "may have got worse"
+            sentences.append(f"The reward {name!r} {how}, from {change.before:.3f} to {change.after:.3f}. ")
     return "".join(sentences)
 
 
@@ -130,6 +141,6 @@ def _unscored(before: Evaluation, after: Evaluation) -> str:
     if not before.unscored and not after.unscored:
         return ""
     return (
-        f" {before.unscored} samples were unscored at step {before.step} and {after.unscored} at step {after.step}, "
-        "and the interval allows for whatever they would have earned."
+        f" {before.unscored} samples were unscored at step {before.step} and {after.unscored} at step {after.step}. "
+        "Tasks that were never scored are left out, and the interval allows for whatever the rest would have earned."
     )

@@ -12,20 +12,27 @@ REFERENCE = re.compile(r"\$\{env:(\w+)\}", re.ASCII)
 """How a config names a secret."""
 SHORTEST = 8
 """Of a value that is taken for a secret without being named. Anything shorter is a placeholder, such as EMPTY."""
+_ROWS_TRIED = 100
 
 # These are matched against a name in lower case, with only its letters.
-_PASSWORD = re.compile("(password|passwd|passphrase)$")
-_SURE = re.compile(
-    f"{_PASSWORD.pattern}|(secret|credentials?|authorization|cookie"
-    "|(api|access|secret|private|subscription|account)keys?|(api|access|auth|bearer|refresh|session|hf|hub)token)$"
+_PASSWORD = "password|passwd|passphrase"
+_GRANTS_ACCESS = (
+    f"{_PASSWORD}|secret|credentials?|authorization|cookie"
+    "|(api|access|secret|private|subscription|account)keys?|(api|access|auth|bearer|refresh|session|hf|hub)token"
 )
-_UNSURE = re.compile("(key|token|auth|^sig)$")  # judge_key, but also answer_key and eos_token
-_ONE_WORD = re.compile(r"[\w.+/=~:%-]+")
-_PLAIN_WORDS = re.compile(r"[a-zA-Z]{1,12}([ _./-][a-zA-Z]{1,12})*[_.]?\d{0,2}")
+_SURE = re.compile(f"({_GRANTS_ACCESS})$")
+_UNSURE = re.compile(f"{_GRANTS_ACCESS}|(key|token|auth|pass|pwd|^sig)$")  # judge_key, but also answer_key
 
-# A name and its value inside a text: a URL's query, a header, a DSN, a flag or JSON.
+_PLAIN_WORDS = re.compile(r"[a-zA-Z]{1,12}([ _./-][a-zA-Z]{1,12})*[_.]?\d{0,2}")
+_UNBROKEN = re.compile(r"[^\s_./:<>|\\-]{12,}")
+_UUID = re.compile(r"[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}")
+_SWITCH = re.compile(r"(?i)yes|no|on|off|true|false|none|null|\d?")
+
+# A name and its value inside a text: a URL's query, a header, a DSN, a command's flag or JSON.
 _PAIR = re.compile(
-    r"""(?<![\w-])(?P<name>[\w-]++)["']? ?[=:] ?["']?(?:(?i:bearer|basic) )?(?=(?P<value>[^\s"'&;,]{1,2048}))"""
+    r"""(?<![\w-]) (?P<name>--[\w-]++(?=\ ) | [\w-]++(?=["']?\ ?[=:])) (?P<sign>["']?+\ ?+[=:]?+) \ ?+["']?+
+    (?:(?i:bearer|basic|token)\ )?+ (?=(?P<value>[^\s"'&;,\\]{1,2048}))""",
+    re.VERBOSE,
 )
 _URL_LOGIN = re.compile(r"://(?P<user>[^/\s:@]*+)(?::(?P<password>[^/\s@]++))?@")
 _KNOWN_FORM = re.compile(
@@ -61,10 +68,10 @@ def is_credentials_name(name: str) -> bool:
 
 
 def is_secret(name: str, value: Any) -> bool:
-    """Whether to hide the whole value. Under a name that may be innocent, it must read as no word or markup."""
+    """Whether to hide the whole value. Under a name that may be innocent, it must look random."""
     if isinstance(value, bool) or not isinstance(value, str | int) or value == "" or REFERENCE.search(str(value)):
         return False
-    return is_credentials_name(name) or (bool(_UNSURE.search(_letters(name))) and _looks_made_up(str(value)))
+    return is_credentials_name(name) or (bool(_UNSURE.search(_letters(name))) and _looks_random(str(value)))
 
 
 def literals(settings: Any, name: str = "") -> Iterator[tuple[str, str, bool]]:
@@ -73,41 +80,52 @@ def literals(settings: Any, name: str = "") -> Iterator[tuple[str, str, bool]]:
     Plain words under a name such as `secret` or `api_key` are not: they may be a game's word, or a placeholder.
     """
     for key, label, value in _leaves(settings, name, name):
-        pairs = [(label, value)]
-        if isinstance(value, str):
-            value = REFERENCE.sub("", value)
-            pairs += [(found["name"], found["value"]) for found in _PAIR.finditer(value)]
-            for login in _URL_LOGIN.finditer(value):
-                pairs += [("password", login["password"] or ""), ("token", login["user"])]
-            pairs += [("token", "".join(found.split())) for found in _KNOWN_FORM.findall(value)]
-        for its_name, text in pairs:
+        for its_name, text, is_setting in [(label, value, True), *_pairs_in(value)]:
             if is_secret(its_name, text):
                 is_made_up = len(str(text)) >= SHORTEST and not _PLAIN_WORDS.fullmatch(str(text))
-                yield key, str(text), is_made_up or bool(_PASSWORD.search(_letters(its_name)))
+                is_password = is_setting and re.search(f"({_PASSWORD})$", _letters(its_name))
+                yield key, str(text), is_made_up or bool(is_password and not _SWITCH.fullmatch(str(text)))
+
+
+def _pairs_in(value: Any) -> Iterator[tuple[str, str, bool]]:
+    """Each name and value inside a text, and whether that is surely a setting, as `name: value` in prose is not."""
+    text = REFERENCE.sub("\n", value) if isinstance(value, str) else ""
+    for pair in _PAIR.finditer(text):
+        yield pair["name"], pair["value"], pair["sign"] != ":"
+    for login in _URL_LOGIN.finditer(text):
+        yield "password", login["password"] or "", True
+        yield "token", login["user"], True
+    for found in _KNOWN_FORM.findall(text):
+        yield "secret", found.strip(), True
 
 
 def in_columns(tasks: Sequence[Task]) -> dict[str, set[str]]:
-    """The credentials of each column that is named for one, or that holds one in the first row."""
+    """The credentials of each column that is named for one, or that repeats a few which the first row shows."""
 
     def of(task: Task, column: str) -> list[str]:
         found = literals(task.columns.get(column), column)
         return [text for _, text, is_plain in found if is_plain and len(text) >= SHORTEST]
 
-    names = set().union(*(task.columns for task in tasks)) - {"secret"}  # that is what a game's player must guess
-    suspects = [name for name in sorted(names) if is_credentials_name(name) or of(tasks[0], name)]
-    found = {name: {text for task in tasks for text in of(task, name)} for name in suspects}
-    return {name: texts for name, texts in found.items() if texts}
+    found = {}
+    for name in set().union(*(task.columns for task in tasks)) - {"secret"}:  # that is what a game's player must guess
+        is_sure = is_credentials_name(name)
+        if is_sure or any(_looks_random(text) for text in of(tasks[0], name)):
+            texts = {text for task in tasks[: None if is_sure else _ROWS_TRIED] for text in of(task, name)}
+            # Ids and hashes look random too, but they differ from row to row.
+            if texts and (is_sure or len(texts) <= min(len(tasks), _ROWS_TRIED) / 2):
+                found[name] = texts
+    return dict(sorted(found.items()))
 
 
 def _leaves(settings: Any, key: str = "", name: str = "") -> Iterator[tuple[str, str, Any]]:
     """Each single value, with its dotted key and the name that says what it is."""
     if isinstance(settings, dict):
         for part, item in settings.items():
-            yield from _leaves(item, f"{key}.{part}".lstrip("."), str(part))
+            yield from _leaves(item, f"{key}.{part}".lstrip("."), name if is_credentials_name(name) else str(part))
     elif isinstance(settings, list | tuple):
         for index, (before, item) in enumerate(zip(["", *settings], settings, strict=False)):
-            is_flag = isinstance(before, str) and re.fullmatch(r"--[\w-]+", before)  # as in --api-key VALUE
-            yield from _leaves(item, f"{key}.{index}", before if is_flag else name)
+            is_label = isinstance(before, str) and re.fullmatch(r"[\w-]+", before) and _UNSURE.search(_letters(before))
+            yield from _leaves(item, f"{key}.{index}", before if is_label else name)  # as in --api-key VALUE
     else:
         yield key, name, settings
 
@@ -116,5 +134,7 @@ def _letters(name: str) -> str:
     return re.sub("[^a-z]", "", name.lower())
 
 
-def _looks_made_up(text: str) -> bool:
-    return len(text) >= SHORTEST and bool(_ONE_WORD.fullmatch(text)) and not _PLAIN_WORDS.fullmatch(text)
+def _looks_random(text: str) -> bool:
+    """Whether it is one word that holds a known form, a UUID, or 12 letters and digits with no break."""
+    mixed = any(re.search(r"\d", run) and re.search("[a-zA-Z]", run) for run in _UNBROKEN.findall(text))
+    return len(text.split()) == 1 and (mixed or bool(_UUID.search(text) or _KNOWN_FORM.search(text)))

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import json
 import os
 import re
 import sys
 import urllib.parse
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
 from tpu_grpo.records import Task
@@ -82,6 +83,9 @@ class _Filter:
         self.stream.write(hide(text))
         return len(text)
 
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)
 
@@ -103,11 +107,12 @@ def _in_environment(variables: tuple[tuple[str, str], ...]) -> set[str]:
 
 @functools.lru_cache(maxsize=1)
 def _spellings(secrets: frozenset[str]) -> list[str]:
-    """As they are, as `repr` or a URL writes them, and without a leading Bearer. Longest first, for overlaps."""
+    """As they are, without a leading Bearer, and as `repr`, JSON or a URL has them. Longest first."""
     spellings = set()
     for secret in map(str.strip, secrets):
-        in_a_url = urllib.parse.quote_plus(secret, errors="replace")
-        spellings |= {secret, repr(secret)[1:-1], in_a_url, re.sub(r"(?i)^(bearer|basic|token) +", "", secret)}
+        spellings |= {secret, re.sub(r"(?i)^(bearer|basic|token) +", "", secret)}
+        spellings |= {repr(secret)[1:-1], json.dumps(secret)[1:-1]}
+        spellings |= {quote(secret, errors="replace") for quote in (urllib.parse.quote, urllib.parse.quote_plus)}
     return sorted((text for text in spellings if len(text) >= _SHORTEST_NAMED), key=len, reverse=True)
 
 

@@ -36,10 +36,12 @@ def end_process(status: int) -> NoReturn:
     def give_up_on_threads() -> None:
         others = [each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread()]
         if others:
-            atexit._run_exitfuncs()
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(status)
+            try:
+                atexit._run_exitfuncs()
+                sys.stdout.flush()
+                sys.stderr.flush()
+            finally:  # a log handler may have closed a stream
+                os._exit(status)
 
     timer = threading.Timer(_THREADS_GRACE_SECONDS, give_up_on_threads)
     timer.daemon = True

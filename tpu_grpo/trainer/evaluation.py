@@ -5,10 +5,10 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tpu_grpo.config.schema import IN_PYTHON, Config, Episodes, Reward, Section
+from tpu_grpo.config.schema import IN_PYTHON, Config, Episodes, Reward
 from tpu_grpo.episodes.collector import Collector, Seed
 from tpu_grpo.records import ENVIRONMENT, Group, Task
 from tpu_grpo.rewards.calling import RewardCaller
@@ -28,9 +28,8 @@ from tpu_grpo.trainer.data import fingerprint
 _EVALUATION = 1  # keeps evaluation's random streams apart from training's
 _VERDICTS = 1  # and those of its verdicts apart from those of its rollouts
 _TASKS_A_BATCH = 256
-_DIGEST_VERSION = "2:"
-_GRADING = {"math_answer": "rules 2", "regex_format": "rules 2"}
-"""Raise a built-in's number when its verdicts change, so that no evaluation is compared across that."""
+_DIGEST_VERSION = "3:"
+"""Raise it when a release grades or stops samples differently, so that no evaluation is compared across that."""
 _HOW_EPISODES_ARE_RUN = {"max_concurrent", "lockstep", "max_failed_fraction", "health_check"}
 
 
@@ -44,22 +43,26 @@ class Evaluator:
         preparer: TaskPreparer,
         collector: Collector,
         rewards: RewardCaller,
-        template_stop: int | None = None,
     ) -> None:
-        self.tasks, self._template_stop = tasks, template_stop
+        self.tasks = tasks
         self._config, self._preparer, self._collector, self._rewards = config, preparer, collector, rewards
         settings = config.eval
         temperature = config.rollout.temperature if settings.temperature is None else settings.temperature
         self._sampling = Sampling(temperature, settings.top_k, settings.top_p)
         self._samples = settings.samples if temperature else 1
         self._confirmed: str | None = None
+        self._earlier: list[Evaluation] = []
+
+    def recall(self, evaluations: Iterable[Evaluation]) -> None:
+        """Tells it of the run's earlier evaluations, which show what scores each task and how low a reward can be."""
+        comparable = self._digest(), self._confirmed
+        self._earlier = [each for each in evaluations if each.settings in comparable]
 
     def evaluate(self, step: int) -> Evaluation:
         """`step` labels the result, and is what a reward function sees as TRL's `global_step`."""
         self._rewards.at_step(step, self._config.train.steps)
         results: list[dict[str, Any]] = []
         with_failures: list[Group] = []
-        paid_in_play = False
         for index, batch in enumerate(itertools.batched(self.tasks, _TASKS_A_BATCH)):
             # The same streams and no history at every step, so that luck cancels in the paired comparison.
             seed = (self._config.run.seed, _EVALUATION, index)
@@ -67,25 +70,43 @@ class Evaluator:
             groups = self._collector.collect(tasks, self._samples, self._sampling, seed)
             self._collector.check([*with_failures, *groups], len(self.tasks) * self._samples)
             with_failures += [group for group in groups if any(episode.error for episode in group.episodes)]
-            paid_in_play |= any(episode.paid_in_play for group in groups for episode in group.episodes)
             results += self._results(score_groups(self._rewards, groups), seed)
-        weights = ({ENVIRONMENT: 1.0} if paid_in_play else {}) | self._rewards.weights
+        weights = ({ENVIRONMENT: 1.0} if self._pays_in_play(results) else {}) | self._rewards.weights
         least = pass_reward(self._config, weights)
-        only_zeros = paid_in_play and not any(result["rewards"].get(ENVIRONMENT) for result in results)
-        if only_zeros and step == 0 and least != pass_reward(self._config, self._rewards.weights):
+        for index, result in enumerate(results):
+            self._settle(result, [each.tasks[index] for each in self._earlier], weights, least)
+        evaluation = Evaluation(step, self._digest(), least, results, self._confirmed, weights)
+        if self._earlier:
+            evaluation = evaluation.with_lowest_of(self._earlier[-1])
+        self._earlier.append(evaluation)
+        return evaluation
+
+    def _pays_in_play(self, results: Sequence[dict[str, Any]]) -> bool:
+        """Whether an environment or an agent has paid anything but 0, now or earlier."""
+        tasks = [*results, *(task for each in self._earlier for task in each.tasks)]
+        payments = {task["rewards"].get(ENVIRONMENT) for task in tasks} - {None}
+        if payments == {0} and self._config.rewards and self._config.eval.pass_reward is None and not self._earlier:
             terminal.warn(
-                "The environment or agent gave every held-out sample 0, and full marks count 1 for it. If it only "
-                "pays through `rewards`, have it return None in place of 0, or set eval.pass_reward."
+                "The environment or agent paid nothing on the held-out tasks, so full marks leave it out until it "
+                "does. If it can pay, set eval.pass_reward."
             )
-        for result in results:
-            own = pass_reward(self._config, [name for name in weights if result["rewards"].get(name) is not None])
-            if own != least and any(reward is not None for reward in result["reward"]):
-                result["pass_reward"] = own
-        return Evaluation(step, self._digest(), least, results, self._confirmed, weights)
+        return any(payments)
+
+    def _settle(
+        self, result: dict[str, Any], earlier: Sequence[dict[str, Any]], weights: dict[str, float], least: float
+    ) -> None:
+        """Gives a task its own pass reward. If a function that scored it earlier is missing now, it is unscored."""
+        scorers = {name for name in weights if result["rewards"].get(name) is not None}
+        expected = {
+            name for name in self._rewards.neutral_weights for each in earlier if each["rewards"].get(name) is not None
+        }
+        if not scorers >= expected:
+            result |= {"reward": [None] * self._samples, "rewards": dict.fromkeys(result["rewards"])}
+        elif scorers and pass_reward(self._config, scorers) != least:
+            result["pass_reward"] = pass_reward(self._config, scorers)
 
     def _digest(self) -> str:
-        tasks = [ready.task for ready in self.tasks]
-        return settings_digest(self._config, tasks, self._sampling, self._samples, self._template_stop)
+        return settings_digest(self._config, [ready.task for ready in self.tasks], self._sampling, self._samples)
 
     def _results(self, groups: Sequence[Group], seed: Seed) -> list[dict[str, Any]]:
         """Each task's part of the evaluation, with the model's verdicts on its rollouts if the run trains that."""
@@ -102,14 +123,13 @@ class Evaluator:
     def confirm_baseline(self, log: Log) -> None:
         """Call while the sampler holds the base model, before a checkpoint is restored.
 
-        A baseline from an earlier release, whose digest is not this one's, still stands if the base model earns the
-        very same rewards now.
+        A baseline from an earlier release still stands if the base model earns the very same rewards now.
         """
         records = hosts.on_leader(lambda: list(log.read()))
         if not records or not self.tasks or records[-1]["step"] >= self._config.train.steps:
             return
         baseline = Evaluation(**records[0])
-        if baseline.step == 0 and baseline.is_from_an_earlier_release and baseline.settings != self._digest():
+        if baseline.step == 0 and baseline.is_from_an_earlier_release:
             terminal.say("Evaluating the base model again, to see whether the run's first evaluation still stands.")
             if _rewards_of(self.evaluate(0)) == _rewards_of(baseline):
                 self._confirmed = baseline.settings
@@ -119,37 +139,25 @@ def _rewards_of(evaluation: Evaluation) -> list[Any]:
     return [[task[key] for key in ("id", "reward", "rewards")] for task in evaluation.tasks]
 
 
-def settings_digest(
-    config: Config, tasks: Sequence[Task], sampling: Sampling, samples: int, template_stop: int | None = None
-) -> str:
+def settings_digest(config: Config, tasks: Sequence[Task], sampling: Sampling, samples: int) -> str:
     """Of the tasks, and of how they are sampled, played and scored. Only evaluations with one digest are compared."""
     keys: dict[str, Any] = {
-        "data": {"task_hook", "task_hook_args"},
+        "data": {"task_hook", "task_hook_args", "answer_column", "chat_template"},
         "rewards": dict(enumerate(map(_identifying_keys, config.rewards))),
-        "rollout": {"max_completion_tokens", "regex", "json_schema"},
+        "rollout": {"max_completion_tokens", "regex", "json_schema", "stop"},
     }
     if config.episode.played:
         keys["episode"] = Episodes.model_fields.keys() - _HOW_EPISODES_ARE_RUN
         keys["rollout"].add("max_prompt_tokens")  # a part of the episode's budget
-    keys["data"] |= _changed(config.data, "answer_column", "chat_template")
-    keys["rollout"] |= _changed(config.rollout, "stop")
     # A project may move, and a key may be renewed.
     settings = _without_folders(redaction.without_credentials(config.model_dump(include=keys)))
-    rules = [_GRADING[reward.function] for reward in config.rewards if reward.function in _GRADING]
-    rules += [] if template_stop is None else [f"stops at {template_stop}"]
-    how = json.dumps([fingerprint(tasks), sampling, samples, settings, *rules], default=str)
+    how = json.dumps([fingerprint(tasks), sampling, samples, settings], default=str)
     return _DIGEST_VERSION + hashlib.sha256(how.encode()).hexdigest()[:16]
 
 
 def _identifying_keys(reward: Reward) -> set[str]:
     """A name is only a label, unless the function lives in Python: then two may share all else, as lambdas do."""
-    optional = ("style", "name") if reward.function.startswith(IN_PYTHON) else ("style",)
-    return {"function", "weight", "args"} | _changed(reward, *optional)
-
-
-def _changed(section: Section, *keys: str) -> set[str]:
-    """Those keys that are not at their defaults. Stored digests were made without them, and must still match."""
-    return {key for key in keys if getattr(section, key) != type(section).model_fields[key].default}
+    return {"function", "weight", "args", "style"} | ({"name"} if reward.function.startswith(IN_PYTHON) else set())
 
 
 def _without_folders(value: Any) -> Any:
@@ -167,7 +175,9 @@ class EvaluationSchedule:
 
     def __init__(self, evaluator: Evaluator, log: Log, every: int | None, last_step: int) -> None:
         self._evaluator, self._log, self._every, self._last_step = evaluator, log, every, last_step
-        self._done = hosts.on_leader(lambda: {record["step"] for record in log.read()})
+        logged = hosts.on_leader(lambda: [Evaluation(**record) for record in log.read()])
+        self._done = {evaluation.step for evaluation in logged}
+        evaluator.recall(logged)
 
     def run_if_due(self, step: int) -> Evaluation | None:
         """The evaluation of this step, or None if none is due."""

@@ -30,8 +30,7 @@ def train(inputs: Inputs, folder: RunFolder, signals: StopSignals, callbacks: Se
     gc.freeze()  # Tunix collects garbage at every sync, which would walk all the libraries' objects each time
     with contextlib.closing(parts.cluster), contextlib.ExitStack() as stack:
         eval_tasks = data.usable_eval_tasks(inputs.eval_tasks, inputs.tasks, inputs.preparer)
-        stop = inputs.architecture.template_stop
-        evaluator = Evaluator(config, eval_tasks, inputs.preparer, parts.collector, parts.rewards, stop)
+        evaluator = Evaluator(config, eval_tasks, inputs.preparer, parts.collector, parts.rewards)
         resumes = hosts.on_leader(folder.has_checkpoints)
         if resumes:
             evaluator.confirm_baseline(folder.evaluations)
