@@ -3,11 +3,9 @@
 import collections
 import contextlib
 import dataclasses
-import logging
 import pickle
 import random
 
-import jax
 import numpy as np
 import pytest
 from flax import nnx
@@ -24,10 +22,12 @@ pytestmark = pytest.mark.full
 
 CONTEXT, PAGE, ROWS, GROUP = 128, 16, 16, 8
 FUSED = {"rollout_vllm_additional_config": {"enable_continue_decode": True, "max_decode_steps": 8}}
+ASYNC = {"rollout_vllm_async_scheduling": True}
 ENGINES = {
     "fused-dp2-tp2": FUSED | {"data_parallel_size": 2, "tensor_parallel_size": 2},
     "single-passes-dp2-tp2": {"data_parallel_size": 2, "tensor_parallel_size": 2},
     "fused-small-pool": FUSED | {"rollout_vllm_kwargs": {"num_gpu_blocks_override": 30}},
+    "async-dp2-small-pool": ASYNC | {"data_parallel_size": 2, "rollout_vllm_kwargs": {"num_gpu_blocks_override": 60}},
 }
 
 
@@ -162,7 +162,7 @@ def test_groups_with_one_system_prompt_share_it_and_still_fill_both_replicas(rol
     assert sum(passes.replicas.values(), collections.Counter()) == {0: ROWS, 1: ROWS}
 
 
-@on("fused-small-pool")
+@on("fused-small-pool", "async-dp2-small-pool")
 def test_no_page_is_read_early_when_the_pool_evicts(rollout, passes, model):
     requests = groups([50, 33, 47, 64], max_tokens=60)
     samples = rollout.sample(requests, Sampling())
@@ -246,25 +246,11 @@ def test_a_grammar_over_a_split_vocabulary_gives_the_jax_samplers_samples(rollou
         np.testing.assert_allclose(sample.logprobs, other.logprobs, atol=1e-3)
 
 
-@contextlib.contextmanager
-def compilations(caplog):
-    """The names of the programs that are compiled, or fetched from the compile cache, on any thread."""
-    names = []
-    jax.config.update("jax_log_compiles", True)
-    caplog.clear()
-    try:
-        with caplog.at_level(logging.WARNING, "jax"):
-            yield names
-    finally:
-        jax.config.update("jax_log_compiles", False)
-    names += [str(record.args[0]) for record in caplog.records if record.msg.startswith("Compiling %s")]
-
-
-def test_the_start_compiles_what_steps_run_and_no_other_loop(start, model, monkeypatch, caplog):
+def test_the_start_compiles_what_steps_run_and_no_other_loop(start, model, monkeypatch):
     install.load()  # on a CPU this turns precompilation off, which must hold again after this test
     monkeypatch.setenv("SKIP_JAX_PRECOMPILE", "0")
     small = {"rollout_vllm_max_num_seqs": 8, "rollout_vllm_max_num_batched_tokens": 32, "data_parallel_size": 2}
-    with compilations(caplog) as at_the_start:
+    with support.compilations() as at_the_start:
         rollout = start(**FUSED, **small)
     with contextlib.closing(rollout):
         runner = rollout._sampler.model_runner
@@ -275,10 +261,21 @@ def test_the_start_compiles_what_steps_run_and_no_other_loop(start, model, monke
         for lengths in ([1], [9, 40, 3], [70, 2, 30, 17]):
             rollout.release_for_training()
             rollout.update_params(nnx.state(model))
-            with compilations(caplog) as in_a_step:
+            with support.compilations() as in_a_step:
                 rollout.sample(groups(lengths, max_tokens=30, size=5), Sampling(0.7))
                 rollout.sample(groups(lengths, size=1), Sampling(0.0))
             assert in_a_step == []
+
+
+def test_the_start_also_compiles_for_async_scheduling_and_a_server_that_waits_for_a_batch(start, monkeypatch):
+    install.load()
+    monkeypatch.setenv("SKIP_JAX_PRECOMPILE", "0")
+    server = {"rollout_vllm_server_mode": True, "rollout_vllm_server_mode_submission_threshold": 10}
+    small = {"rollout_vllm_max_num_seqs": 8, "rollout_vllm_max_num_batched_tokens": 32}
+    with contextlib.closing(start(**ASYNC, **server, **small)) as rollout, support.compilations() as in_a_step:
+        assert rollout._sampler._driver._submission_threshold == 10
+        assert len(rollout.sample(groups([9, 40], size=5), Sampling(0.7))) == 10
+    assert in_a_step == []
 
 
 def test_the_start_leaves_the_users_generators_as_they_were(start):

@@ -1,6 +1,7 @@
 """From a config to the manifests that run it, refusing what would fail on the cluster. Imports no JAX."""
 
 import json
+import os
 import posixpath
 import re
 from collections.abc import Sequence
@@ -8,10 +9,13 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from tpu_grpo.config.schema import IN_PYTHON, Config
+from tpu_grpo.config.secrets import refuse_credentials, settings_for_secrets
 from tpu_grpo.deploy.bundle import make_bundle
 from tpu_grpo.deploy.manifests import needs_pathways, to_yaml, training_manifests
 from tpu_grpo.deploy.pods import Manifest, Target
 from tpu_grpo.errors import InputError
+from tpu_grpo.system import credentials
+from tpu_grpo.tasks.reading import read_tasks
 
 _ANNOTATION_BYTES = 256 << 10
 
@@ -34,11 +38,16 @@ def prepare_launch(config: Config, target: Target, include: Sequence[str]) -> La
             f"The mesh does not match {target.slice.name}: {error} Change it, or --slice; mesh.fsdp=null fills a slice."
         ) from None
     _check_nothing_lives_in_python(config)
+    refuse_credentials(config)
     _check_run_dir(config, target)
     bundle = make_bundle(config, include, target.volume)
+    _check_no_credentials_travel(config, target)
     config_map, workload = training_manifests(config, target, bundle)
 
     warnings = list(bundle.warnings)
+    variables = sorted(credentials.names_in(settings_for_secrets(config)))
+    if variables:
+        warnings.append(f"The config uses {', '.join(variables)}, so the Secret of --secret must have each as a key.")
     if _overflows_annotation(config_map):
         warnings.append("The files are too large for a plain kubectl apply. Use kubectl apply --server-side -f -")
     if target.spot and not config.run.checkpoint_every:
@@ -62,6 +71,25 @@ def _check_nothing_lives_in_python(config: Config) -> None:
             f"This run's {' and '.join(keys)} lived only in the Python program that started it, which a pod does not "
             "have. Override each with a file."
         )
+
+
+def _check_no_credentials_travel(config: Config, target: Target) -> None:
+    for key, path in (("data.path", config.data.path), ("eval.path", config.eval.path)):
+        if (
+            not path
+            or not os.path.exists(path)
+            or (target.volume and PurePosixPath(path).is_relative_to(target.volume))
+        ):
+            continue
+        try:
+            columns = credentials.in_columns(read_tasks(path, prompt_column=config.data.prompt_column))
+        except InputError:  # `check` explains what is wrong with the data
+            continue
+        if columns:
+            raise InputError(
+                f"{key} has credentials in its column {next(iter(columns))!r}, and a local file travels in the "
+                "manifest. Remove that column and use ${env:NAME} in the config, or keep the data in a bucket."
+            )
 
 
 def _check_run_dir(config: Config, target: Target) -> None:

@@ -1,7 +1,9 @@
 """Loading and saving a model's tokenizer, and refusing one that loses text. No JAX."""
 
+import hashlib
 import json
 import unicodedata
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,31 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     file = folder / "tokenizer_config.json"
     settings = json.loads(file.read_bytes()) | {"tokenizer_class": "PreTrainedTokenizerFast"}
     file.write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def end_of_reply(tokenizer: Any, template_kwargs: Mapping[str, Any]) -> int | None:
+    """The id of the token with which the chat template ends a reply: the first special one, or else an added one."""
+    reply, follow_up = "ThisIsTheReply", "ThisIsTheFollowUp"
+    turns = [("user", "a"), ("assistant", reply), ("user", follow_up)]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    try:
+        text = tokenizer.apply_chat_template(messages, tokenize=False, **template_kwargs)
+    except Exception:  # There is no template, or it fails, which the first prompt will show with its cause.
+        return None
+    between, added = text.partition(reply)[2].partition(follow_up)[0].strip(), tokenizer.added_tokens_decoder
+    ids = tokenizer.encode(between, add_special_tokens=False, verbose=False)
+    special = [each for each in ids if each in added and added[each].special and each != tokenizer.unk_token_id]
+    leading = [number for number, token in added.items() if token.content.strip() and between.startswith(token.content)]
+    return next(iter([*special, *leading]), None)
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    """Of what decides a text's ids, and not of how the files or a version of the library spell it."""
+    model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+    merges = [each if isinstance(each, str) else " ".join(each) for each in model.get("merges", [])]
+    probe = tokenizer.encode(_PROBE + " Ça va? 你好", verbose=False)
+    content = [sorted(tokenizer.get_vocab().items()), merges, probe, tokenizer.eos_token_id]
+    return f"digest {hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]}"
 
 
 def check_round_trip(tokenizer: Any, question: str) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 from tpu_grpo.errors import InputError
 from tpu_grpo.runs.checkpoints import restore_weights, saved_steps
 from tpu_grpo.runs.folder import RunFolder
-from tpu_grpo.runs.statistics import Evaluation, verdict
+from tpu_grpo.runs.statistics import Evaluation
+from tpu_grpo.runs.verdicts import verdict
 from tpu_grpo.system import terminal
 from tpu_grpo.tasks.preparing import ReadyTask
 from tpu_grpo.trainer.build import base_weights, build_parts
@@ -40,4 +41,6 @@ def compare(inputs: Inputs, tasks: Sequence[ReadyTask], folder: RunFolder, step:
 
 
 def _means(evaluation: Evaluation) -> dict[str, float]:
-    return {"step": evaluation.step} | {name: each.mean for name, each in evaluation.estimates().items()}
+    return {"step": evaluation.step, "unscored": evaluation.unscored} | {
+        name: each.mean for name, each in evaluation.estimates().items()
+    }

@@ -5,19 +5,20 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tpu_grpo.config.schema import IN_PYTHON, Config, Episodes, Reward, Section
+from tpu_grpo.config.schema import IN_PYTHON, Config, Episodes, Reward
 from tpu_grpo.episodes.collector import Collector, Seed
-from tpu_grpo.records import Group, Task
+from tpu_grpo.records import ENVIRONMENT, Group, Task
 from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rewards.full_marks import pass_reward
 from tpu_grpo.rewards.groups import score_groups
 from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs.metrics import mean
-from tpu_grpo.runs.statistics import FULL_DIGEST, Evaluation, verdict
+from tpu_grpo.runs.statistics import Evaluation
 from tpu_grpo.runs.storage import Log
+from tpu_grpo.runs.verdicts import verdict
 from tpu_grpo.system import hosts, redaction, terminal
 from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.preparing import ReadyTask, TaskPreparer
@@ -27,6 +28,8 @@ from tpu_grpo.trainer.data import fingerprint
 _EVALUATION = 1  # keeps evaluation's random streams apart from training's
 _VERDICTS = 1  # and those of its verdicts apart from those of its rollouts
 _TASKS_A_BATCH = 256
+_DIGEST_VERSION = "3:"
+"""Raise it when a release grades or stops samples differently, so that no evaluation is compared across that."""
 _HOW_EPISODES_ARE_RUN = {"max_concurrent", "lockstep", "max_failed_fraction", "health_check"}
 
 
@@ -48,19 +51,62 @@ class Evaluator:
         self._sampling = Sampling(temperature, settings.top_k, settings.top_p)
         self._samples = settings.samples if temperature else 1
         self._confirmed: str | None = None
+        self._earlier: list[Evaluation] = []
+
+    def recall(self, evaluations: Iterable[Evaluation]) -> None:
+        """Tells it of the run's earlier evaluations, which show what scores each task and how low a reward can be."""
+        comparable = self._digest(), self._confirmed
+        self._earlier = [each for each in evaluations if each.settings in comparable]
 
     def evaluate(self, step: int) -> Evaluation:
         """`step` labels the result, and is what a reward function sees as TRL's `global_step`."""
         self._rewards.at_step(step, self._config.train.steps)
         results: list[dict[str, Any]] = []
+        with_failures: list[Group] = []
         for index, batch in enumerate(itertools.batched(self.tasks, _TASKS_A_BATCH)):
             # The same streams and no history at every step, so that luck cancels in the paired comparison.
             seed = (self._config.run.seed, _EVALUATION, index)
             tasks = hosts.on_leader(functools.partial(self._preparer.hooked, batch, History(1), seed))
             groups = self._collector.collect(tasks, self._samples, self._sampling, seed)
+            self._collector.check([*with_failures, *groups], len(self.tasks) * self._samples)
+            with_failures += [group for group in groups if any(episode.error for episode in group.episodes)]
             results += self._results(score_groups(self._rewards, groups), seed)
-        digest = settings_digest(self._config, [ready.task for ready in self.tasks], self._sampling, self._samples)
-        return Evaluation(step, digest, pass_reward(self._config), results, self._confirmed)
+        weights = ({ENVIRONMENT: 1.0} if self._pays_in_play(results) else {}) | self._rewards.weights
+        least = pass_reward(self._config, weights)
+        for index, result in enumerate(results):
+            self._settle(result, [each.tasks[index] for each in self._earlier], weights, least)
+        evaluation = Evaluation(step, self._digest(), least, results, self._confirmed, weights)
+        if self._earlier:
+            evaluation = evaluation.with_lowest_of(self._earlier[-1])
+        self._earlier.append(evaluation)
+        return evaluation
+
+    def _pays_in_play(self, results: Sequence[dict[str, Any]]) -> bool:
+        """Whether an environment or an agent has paid anything but 0, now or earlier."""
+        tasks = [*results, *(task for each in self._earlier for task in each.tasks)]
+        payments = {task["rewards"].get(ENVIRONMENT) for task in tasks} - {None}
+        if payments == {0} and self._config.rewards and self._config.eval.pass_reward is None and not self._earlier:
+            terminal.warn(
+                "The environment or agent paid nothing on the held-out tasks, so full marks leave it out until it "
+                "does. If it can pay, set eval.pass_reward."
+            )
+        return any(payments)
+
+    def _settle(
+        self, result: dict[str, Any], earlier: Sequence[dict[str, Any]], weights: dict[str, float], least: float
+    ) -> None:
+        """Gives a task its own pass reward. If a function that scored it earlier is missing now, it is unscored."""
+        scorers = {name for name in weights if result["rewards"].get(name) is not None}
+        expected = {
+            name for name in self._rewards.neutral_weights for each in earlier if each["rewards"].get(name) is not None
+        }
+        if not scorers >= expected:
+            result |= {"reward": [None] * self._samples, "rewards": dict.fromkeys(result["rewards"])}
+        elif scorers and pass_reward(self._config, scorers) != least:
+            result["pass_reward"] = pass_reward(self._config, scorers)
+
+    def _digest(self) -> str:
+        return settings_digest(self._config, [ready.task for ready in self.tasks], self._sampling, self._samples)
 
     def _results(self, groups: Sequence[Group], seed: Seed) -> list[dict[str, Any]]:
         """Each task's part of the evaluation, with the model's verdicts on its rollouts if the run trains that."""
@@ -77,47 +123,41 @@ class Evaluator:
     def confirm_baseline(self, log: Log) -> None:
         """Call while the sampler holds the base model, before a checkpoint is restored.
 
-        The first release did not record the answers or the episode settings of an evaluation. Its baseline still
-        stands if the base model earns the very same rewards now.
+        A baseline from an earlier release still stands if the base model earns the very same rewards now.
         """
         records = hosts.on_leader(lambda: list(log.read()))
         if not records or not self.tasks or records[-1]["step"] >= self._config.train.steps:
             return
         baseline = Evaluation(**records[0])
-        if baseline.step == 0 and not baseline.has_full_digest:
+        if baseline.step == 0 and baseline.is_from_an_earlier_release:
             terminal.say("Evaluating the base model again, to see whether the run's first evaluation still stands.")
-            rewards = [{key: task[key] for key in ("id", "reward", "rewards")} for task in self.evaluate(0).tasks]
-            if rewards == baseline.tasks:
+            if _rewards_of(self.evaluate(0)) == _rewards_of(baseline):
                 self._confirmed = baseline.settings
+
+
+def _rewards_of(evaluation: Evaluation) -> list[Any]:
+    return [[task[key] for key in ("id", "reward", "rewards")] for task in evaluation.tasks]
 
 
 def settings_digest(config: Config, tasks: Sequence[Task], sampling: Sampling, samples: int) -> str:
     """Of the tasks, and of how they are sampled, played and scored. Only evaluations with one digest are compared."""
     keys: dict[str, Any] = {
-        "data": {"task_hook", "task_hook_args"},
+        "data": {"task_hook", "task_hook_args", "answer_column", "chat_template"},
         "rewards": dict(enumerate(map(_identifying_keys, config.rewards))),
-        "rollout": {"max_completion_tokens", "regex", "json_schema"},
+        "rollout": {"max_completion_tokens", "regex", "json_schema", "stop"},
     }
     if config.episode.played:
         keys["episode"] = Episodes.model_fields.keys() - _HOW_EPISODES_ARE_RUN
         keys["rollout"].add("max_prompt_tokens")  # a part of the episode's budget
-    keys["data"] |= _changed(config.data, "answer_column", "chat_template")
-    keys["rollout"] |= _changed(config.rollout, "stop")
     # A project may move, and a key may be renewed.
     settings = _without_folders(redaction.without_credentials(config.model_dump(include=keys)))
     how = json.dumps([fingerprint(tasks), sampling, samples, settings], default=str)
-    return FULL_DIGEST + hashlib.sha256(how.encode()).hexdigest()[:16]
+    return _DIGEST_VERSION + hashlib.sha256(how.encode()).hexdigest()[:16]
 
 
 def _identifying_keys(reward: Reward) -> set[str]:
     """A name is only a label, unless the function lives in Python: then two may share all else, as lambdas do."""
-    optional = ("style", "name") if reward.function.startswith(IN_PYTHON) else ("style",)
-    return {"function", "weight", "args"} | _changed(reward, *optional)
-
-
-def _changed(section: Section, *keys: str) -> set[str]:
-    """Those keys that are not at their defaults. Stored digests were made without them, and must still match."""
-    return {key for key in keys if getattr(section, key) != type(section).model_fields[key].default}
+    return {"function", "weight", "args", "style"} | ({"name"} if reward.function.startswith(IN_PYTHON) else set())
 
 
 def _without_folders(value: Any) -> Any:
@@ -135,7 +175,9 @@ class EvaluationSchedule:
 
     def __init__(self, evaluator: Evaluator, log: Log, every: int | None, last_step: int) -> None:
         self._evaluator, self._log, self._every, self._last_step = evaluator, log, every, last_step
-        self._done = hosts.on_leader(lambda: {record["step"] for record in log.read()})
+        logged = hosts.on_leader(lambda: [Evaluation(**record) for record in log.read()])
+        self._done = {evaluation.step for evaluation in logged}
+        evaluator.recall(logged)
 
     def run_if_due(self, step: int) -> Evaluation | None:
         """The evaluation of this step, or None if none is due."""
@@ -154,6 +196,9 @@ class EvaluationSchedule:
 
 
 def _task_result(group: Group) -> dict[str, Any]:
+    """A sample that lacks one of its task's rewards has no total that could be compared, and so is unscored."""
+    totals = [None if episode.stand_ins else episode.reward for episode in group.episodes]
+    scored = [episode for episode, total in zip(group.episodes, totals, strict=True) if total is not None]
     names = dict.fromkeys(name for episode in group.episodes for name in episode.reward_parts)
-    parts = {name: mean([episode.reward_parts.get(name) for episode in group.episodes]) for name in names}
-    return {"id": group.task.id, "reward": [episode.reward for episode in group.episodes], "rewards": parts}
+    parts = {name: mean([episode.reward_parts.get(name) for episode in scored]) for name in names}
+    return {"id": group.task.id, "reward": totals, "rewards": parts}
