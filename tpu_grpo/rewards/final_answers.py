@@ -7,7 +7,7 @@ import regex
 MAX_CHARS = 1000  # in an answer, to bound the work
 
 CHANGES_VALUE = (
-    r"(?i:\b(?:or|not|\w+n't|maybe|but|except|than|least|most|above|below|(?<!left )over|under|plus|minus|negative"
+    r"(?i:\b(?:or|not|\w+n't|but|except|than|least|most|above|below|(?<!left )over|under|plus|minus|negative"
     r"|twice|times \w+|root|reciprocal|square of|squared|cubed|factorial|half|thirds?|quarters|\w+(?<!mon|g|wid)ths"
     r"|(?:ten|dozen|hundred|thousand|lakh)s?|\w+ill?i?on\w*|mil|menos|moins|nicht|минус|тыс\w*|миллио\w+)\b"
     r"|[负만]|(?=\p{L})\p{Numeric_Type=Numeric})"  # such as 万
@@ -20,7 +20,7 @@ _BOX = r"\\(?:boxed|fbox) ?(?:(?P<box>\{(?:[^{}]++|(?&box))*+\})|\{.*)"  # close
 _TAG = r"<answer>(?P<tag>.*?)(?:</answer>|$)"
 _HASHES = r"(?<!#)####(?!#| *(?:\d+\. +)?[a-z]{2,}(?:[ :].*)?\n)"  # not a heading
 _LABEL = r"(?<![a-z] (?<!final ))\banswer *:|\bthe (?:final |correct )?answer is\b(?! correct| right) *:?"
-_CLAUSE = rf",? (?:because|since|which|as) |(?:[,;] | \()(?!{CHANGES_VALUE}|{_MATH})[a-z]{{2,}} [\w$](?<=\d.*)"
+_CLAUSE = rf",? (?:because|since|which|as) |(?:[,;] | \()(?!maybe|{CHANGES_VALUE}|{_MATH})[a-z]{{2,}} [\w$](?<=\d.*)"
 _NUMBER = r"(?:(?<![\w)%])-)?\p{Sc}?(?:\d+ (?=\d+/\d))?\.?\d+(?:[, ]\d{3}(?!\d))*(?:[.,/]\d+)?(?: ?%)?"
 _MORE_THAN_A_NUMBER = r"[a-zA-Z\\^π√]|[(\[].*, .*[)\]]|\d(?: ?[+*\xd7÷]| - )[^=]*$"
 
