@@ -206,7 +206,8 @@ def test_the_stock_learner_learns_to_stop_so_eos_gets_gradient(checkpoint, cls):
     folder = checkpoint("uniform-wide")
     actor, tokenizer = load_model(folder)
     reference = nnx.clone(actor)  # shares the actor's arrays, which no sync may delete
-    rollout = settings(folder, max_prompt_length=8, max_tokens_to_generate=1, kv_cache_size=32)
+    # With this seed the first step draws EOS. One seed in seven draws only the other stop token, which then wins.
+    rollout = settings(folder, max_prompt_length=8, max_tokens_to_generate=1, kv_cache_size=32, seed=1)
     config = support.cluster_config(tpu_grpo.MaskedVllmRollout, rollout, optimizer=optax.sgd(1.0), max_steps=4)
     cluster = cls(actor=actor, reference=reference, tokenizer=tokenizer, cluster_config=config)
     assert tokenizer.pad_token_id == tiny.EOS != cluster.rollout.pad_id()
