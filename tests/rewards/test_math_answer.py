@@ -24,7 +24,7 @@ def pairs(table):
 
 
 PAID = r"""
-\frac{3}{4} | 0.75 ; \frac{6}{8} | \frac34 ; \frac{1}{2}x | x/2 ; x^{1/2} | \sqrt{x} ; 1\frac{4}{5} | 9/5 ; -x+1 | 1-x
+\frac{3}{4} | 0.75 ; \frac{1}{2}x | x/2 ; x^{1/2} | \sqrt{x} ; 1\frac{4}{5} | 9/5 ; -x+1 | 1-x
 \frac12+\frac{\sqrt5}{2} | \frac{1+\sqrt5}{2} ; \frac{1+\sqrt5}{2} | \frac12+\frac{\sqrt5}{2} ; \sqrt2 | 1.414214
 38+47=85 | 85 ; x = 9 \cdot 2 = 18 | x=18 ; \ln 8 | 3\ln 2 ; sqrt(2)/2 | \frac{1}{\sqrt2} ; \dfrac{\pi}{2} | \pi/2
 -0.5 | -\frac{1}{2} ; .5 | 0.50 ; -5 | -5.0 ; +5 | 5 ; 0 | 0.0 ; 100 | 100.00 ; 1.5 \times 10^{3} | 1500 ; 0.5 | 1/2
@@ -49,7 +49,7 @@ PQ=13 | 13 ; AB = 5\text{ cm} | 5 ; m\angle ABC=40^{\circ} | 40 ; \theta=\frac{\
 2√3 | \sqrt{12} ; ∛2 | \sqrt[3]{2} ; √(x+1) | \sqrt{x+1} ; 1½ | 1.5 ; -⅔ | -2/3 ; x⁻¹ | 1/x ; 2π | 2\pi
 √2/2 | 2^{-1/2}
 (-∞, 3] | x \le 3 ; x ≥ 2 | x \geq 2 ; ۱۲ | 12 ; ๓.๕ | 3.5 ; ٣٫٥ | 3.5 ; 3×10⁸ | 3e8
-3,5 | 3.5 ; 2,75 m | 2.75 ; x = 1,5 | 1.5 ; 1\,000 | 1000 ; \mathbf{12} | 12 ; \displaystyle\frac12 | 0.5
+3{,}5 | 3.5 ; 12,5 | 5, 12 ; 1\,000 | 1000 ; \mathbf{12} | 12 ; \displaystyle\frac12 | 0.5
 \mathrm{e}^{2} | e^2 ; 2\mathrm{i}+1 | 1+2i ; \frac{1}{2}+\frac{1}{2}i | \frac{1+i}{2} ; 2\,\mathrm{e}^{x} | 2e^x
 18, since 9*2=18 | 18 ; 18; that is all | 18 ; 18, so we are done | 18 ; \frac12, as expected | 0.5 ; 18 as 9*2=18 | 18
 """
@@ -63,7 +63,7 @@ UNDONE = r"""
 \begin{pmatrix}1+1\\2\end{pmatrix} | \begin{pmatrix}2\\2\end{pmatrix} ; \frac12 \cdot \frac13 | \frac16 ; i^2 | -1
 \frac{3}{4}\cdot\frac{2}{3} | \frac12 ; \frac{1}{2}\cdot 4 | 2 ; 3\frac{4}{2} | 5 ; 10^2 | 100 ; \prod_{k=1}^3 k | 6
 20\% \cdot 50 | 10 ; 38+47 apples | 85 ; \sqrt{2}\sqrt{3} | \sqrt6
-12 \div 4 | 3 ; 2^{-1} \cdot 4 | 2
+12 \div 4 | 3 ; 2^{-1} \cdot 4 | 2 ; \frac{6}{8} | \frac34
 """
 OTHER_VALUE = r"""
 \{3,8\} | 3<x<8 ; x=3, y=8 | 3<x<8 ; [3,8] | 3<x<8 ; 3, 8 | (3,8) ; (3,8) | \{3,8\} ; 2, 6 | x=2, y=6
@@ -76,7 +76,7 @@ x=6, y=2 | x=2, y=6 ; a=2, b=6 | x=2, y=6 ; (1,2,3) | (3,2,1) ; 1, 2, 3 | (1,2,3
 5k | 5 ; \frac{1}{23} | \frac{12}{3} ; e^{x}+1 | e^{x+1} ; \sqrt{2}x | \sqrt{2x} ; a_{n+1} | a_n+1
 3亿 | 3 ; 3 Millionen | 3 ; 3 миллиона | 3 ; 3 mil | 3 ; 3만 | 3 ; 5 and a half | 5 ; 5 \text{ billion dollars} | 5
 roughly 5 | 5 ; \text{at most } 5 | 5 ; the reciprocal of 8 | 8 ; plus de 20 | 20 ; 5, or 6 | 5 ; 5, and 6 | 5
-(A) or (B) | A ; A) 3 B) 4 | A ; B) 36 | 36 ; A, B | A ; 12,5 | 5, 12 ; 2² | 22 ; 1½ | 11/2 ; 10.50 | 1.5 ; 100 | 1
+(A) or (B) | A ; A) 3 B) 4 | A ; B) 36 | 36 ; A, B | A ; 12,5 | 12.5 ; 2² | 22 ; 1½ | 11/2 ; 10.50 | 1.5 ; 100 | 1
 \infty | -\infty ; \emptyset | \mathbb{R} ; 1.0e5 | 1 ; 2\pi | 2 ; 2 π | 2 ; 5 x | 5 ; \sin 30^\circ | 30
 """
 
@@ -99,7 +99,7 @@ def test_another_value_or_kind_is_not_paid(attempt, answer):
 @pytest.mark.parametrize(
     ("question", "copied", "answer"),
     pairs(r"""
-Factor x^2 - 9. | -9+x^{2} | (x-3)(x+3) ; Expand $(x+1)^2$. | \left(x+1\right)^2 | x^2+2x+1 ; Reduce 6/8 | \frac68 | 3/4
+Factor x^2 - 9. | -9+x^{2} | (x-3)(x+3) ; Expand $(x+1)^2$. | \left(x+1\right)^2 | x^2+2x+1
 Simplify \(\sqrt{12}\). | √12 | 2\sqrt3 ; Write 0.75 as a fraction. | 0.75 | \frac34 ; What is 3 ÷ 4? | 3/4 | 0.75
 Factor $f(x) = x^2 - xy$. | x^2-xy | x(x-y) ; Solve $2x - y = 3$ for $y$. | 2x-y=3 | y=2x-3
 Rationalise $\dfrac{1}{\sqrt{2}}$. | \frac{1}{\sqrt2} | \frac{\sqrt2}{2} ; Factor: x²-1 | x^2-1 | (x-1)(x+1)
@@ -123,10 +123,43 @@ It is minus 5 | 5 | 0 ; We get 3 and a half. | 3 | 0 ; It isn't 12. | 12 | 0 ; I
 共有3万人 | 3 | 0 ; 答案是5 | 5 | 1 ; Es sind 2,5 Millionen. | 2.5 | 0 ; It is $3$ million. | 3 | 0 ; Say x₂ | 2 | 0
 It costs $5 a day. | 5 | 1 ; It is 50% of them | 50 | 1 ; So it is ½. | 0.5 | 1 ; It is 5 I think | 5 | 1
 It is the square of 5 | 5 | 0 ; (so we have 5) | 5 | 1 ; It is 3-million | 3 | 0 ; So $x = 5$ works. | 5 | 1
+Es sind 2,75 m. | 2.75 | 1 ; See pages 10-12 | 12 | 1
 """),
 )
 def test_an_unmarked_answer_is_read_with_its_neighbours(completion, answer, expected):
     assert grade(completion, answer) == int(expected)
+
+
+@pytest.mark.parametrize(
+    ("question", "attempt", "answer", "expected"),
+    pairs(r"""
+Add 38 and 47. | 38(\sin^2x+\cos^2x)+47 | 85 | 0 ; Q | 38+47(\sin^2 1+\cos^2 1) | 85 | 0 ; Q | (x+2)^2-x(x+4) | 4 | 0
+Q | \frac{x^3-6x^2+11x-6}{x-1} | x^2-5x+6 | 0 ; Multiply $2x+1$ by $x-3$. | (2x+1)(x-3) | 2x^2-5x-3 | 0
+Q | \frac{1}{0.125} | 8 | 0 ; Square $1+\sqrt2$. | (1+\sqrt2)^2 | 3+2\sqrt2 | 0 ; Q | \frac{36}{48} | \frac34 | 0
+Q | 4 | $4 a b$ | 0 ; Q | 4 | 4 m n | 0 ; Q | 2 | 2 ax | 0 ; Q | 2 | 2 sinx | 0 ; Q | x^2+4 | x^{2}+4 a b | 0
+Find the reciprocal of $\frac{2}{5}$. | \frac{5}{2} | 2.5 | 1 ; Solve $2x=1$ on $(1,2)$. | \frac{1}{2} | 0.5 | 1
+Factor x^2 - xy. | x^2-xy | x(x-y) | 0 ; Factor x^2-9 (2 marks) | x^2-9 | (x-3)(x+3) | 0 ; Q | 5, possibly 6 | 5 | 0
+Q | 6 \text{ ft} | 6\text{ feet} | 1 ; Q | 1 inch | 1 in | 1 ; Q | 5 \text{ mph} | 5 miles per hour | 1
+Q | 5 \text{ cm}^2 | 5 square centimeters | 1 ; Q | 5 \text{ cm}^2 | 5 cm | 0 ; Q | -2,1 | 1, -2 | 1 ; Q | 2,1 | 2.1 | 0
+Q | 2\sqrt2\approx2.83 | 2\sqrt2 | 1 ; Q | \emptyset | x<-3, x>4 | 0 ; Q | x<-3 \text{ or } x>4 | x<-3, x>4 | 1
+Q | x=1, y=2 \text{ or } x=3, y=4 | x=1, y=4 \text{ or } x=3, y=2 | 0
+"""),
+)
+def test_disguises_products_and_everyday_spellings(question, attempt, answer, expected):
+    assert grade(box(attempt), answer, question) == int(expected)
+
+
+@pytest.mark.parametrize("value", ["18", r"\boxed{18}", r"$\boxed{18}$"])
+def test_one_check_of_the_neighbouring_words_serves_marked_and_unmarked_answers(value):
+    changed = ["It has X million.", "It is negative X.", "It is not X", "It is -X", "It is more than X.", "X or so"]
+    kept = ["She is X years older than him.", "She has X more than Tom.", "X students did not pass.", "X booths"]
+    kept += ["He goes X times a week.", "There are X third graders.", "She has X quarters.", "We need at least X."]
+    assert [text for text in changed if grade(text.replace("X", value), "18")] == []
+    assert [text for text in kept if not grade(text.replace("X", value), "18")] == []
+
+
+def test_characters_that_python_does_not_know_yet_are_no_answer():
+    assert [grade(f"Answer: 5{character}", "7") for character in " \U00010d41\U00011bf1\u20c1"] == [0] * 4
 
 
 def test_the_shipped_sums_pay_the_total_and_not_the_sum():

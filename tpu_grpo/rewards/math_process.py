@@ -1,6 +1,10 @@
-"""Compares formulas in a child process, since SymPy can spend any time and memory on 9^9^9^9."""
+"""Compares formulas in a child process, since SymPy can spend any time and memory on 9^9^9^9.
+
+This file is also that child's script, so it imports nothing of the package. The child ends when its input closes.
+"""
 
 import json
+import math
 import re
 import resource
 import signal
@@ -11,9 +15,12 @@ from functools import lru_cache
 from subprocess import PIPE, Popen
 from typing import Any
 
-_NOTATION = r"\\(?:begin|end)\{\w+\}|\d*\\\w?frac|\\(?:cdot|times|div|left|right)|\bor\b|\band\b"
-_ONE_OVER = r"frac\W*1(?= ?[{}])|\b1 ?/|\^\{-1\}"
-_TERM = r"([\d.]*\d(?:E[-+]?\d+)?|(?<=\\)[a-z]+|sqrt|[^\W_])|(?<=[\w)}]) ?[-+]"
+_NOTATION = r"\\(?:begin|end)\{\w+\}|\d*\\\w?frac|\\(?:cdot|times|div|left|right)|\bor\b|\band\b"  # holds no term
+_NUMBER, _COMMAND, _LETTER = r"[\d.]*\d(?:E[-+]?\d+)?", r"(?<=\\)[a-z]+|sqrt", r"[^\W_]"
+_TERM = rf"({_NUMBER}|{_COMMAND}|{_LETTER})|(?<=[\w)}}]) ?[-+]"
+_ONE_OVER = r"frac\W*1(?= ?[{}])|\b1 ?/|\^\{-1\}"  # x/2 and (1/2)x are equally worked out
+_FRACTION = r"\\\w?frac\{-?(\d+)\}\{(\d+)\}|(?<![\w.^])(\d+) ?/ ?(\d+)(?![\d.^])"
+_PLAIN_NUMBER = rf"[-+]? ?\d*(?:{_NUMBER}|{_FRACTION})"
 
 
 def terms(formula: str) -> list[str]:
@@ -22,7 +29,10 @@ def terms(formula: str) -> list[str]:
 
 
 class MathProcess:
-    """By hand: loky's worker outlives a killed parent, and pebble's reruns the main script."""
+    """Starts its child at the first comparison, and again after one that killed it.
+
+    By hand, because loky's worker outlives a killed parent, and pebble's runs a script with no `__main__` guard again.
+    """
 
     def __init__(self, seconds: float = 5) -> None:
         self._command = [sys.executable, "-PWignore", __file__, str(seconds)]
@@ -32,9 +42,10 @@ class MathProcess:
     def equal(self, answer: str, attempt: str) -> bool:
         """Whether the attempt is the answer, worked out. False past the limits."""
         with self._lock, ExitStack() as unless_answered:
-            unless_answered.callback(self.close)
+            unless_answered.callback(self.close)  # also after an interrupt, or the next caller would get this reply
             if not self._child or self._child.poll() is not None:
-                self._child = Popen(self._command, stdin=PIPE, stdout=PIPE, text=True, process_group=0)  # no Ctrl-C
+                # Its own process group is out of reach of Ctrl-C, which would print a second traceback.
+                self._child = Popen(self._command, stdin=PIPE, stdout=PIPE, text=True, process_group=0)
                 if self._child.stdout.readline() != "ready\n":
                     raise RuntimeError("latex2sympy2-extended did not start; install it")
             print(json.dumps([answer, attempt]), file=self._child.stdin, flush=True)
@@ -52,17 +63,29 @@ class MathProcess:
 
 def _equal(answer: str, attempt: str) -> bool:
     a, b = _parse(answer), _parse(attempt)
-    calls = b.atoms(sp.Function, sp.Derivative, sp.Integral, sp.Limit, sp.Sum)
-    if not _same(a, b) or _undone(attempt) > max(_undone(answer), 0):
+    if re.fullmatch(_PLAIN_NUMBER, answer) and a.doit().is_Rational and not re.fullmatch(_PLAIN_NUMBER, attempt):
         return False
-    return all(a.has(x.func) or b.doit().has(x.func) for x in calls)
+    if isinstance(a, sp.Expr) and b.free_symbols - a.free_symbols:  # they cancel, and only disguise a calculation
+        return False
+    if not _same(a, b) or _undone(attempt) > max(_undone(answer), 0) or _reducible(attempt) > _reducible(answer):
+        return False
+    calls = b.atoms(sp.Function, sp.Derivative, sp.Integral, sp.Limit, sp.Sum)
+    return all(a.has(call.func) or b.doit().has(call.func) for call in calls)  # or it is a call left to evaluate
 
 
 def _undone(text: str) -> int:
     """How many terms go when it is evaluated."""
     value = _parse(text).doit()
-    done = sp.latex(value.expand() if value.is_number else value)
-    return len(terms(re.sub(_ONE_OVER, " ", text))) - len(terms(re.sub(_ONE_OVER, " ", done)))
+    if value.is_number:
+        value = value.expand()
+    elif isinstance(value, sp.Expr) and not value.is_Matrix and sp.gcd(*sp.fraction(value)).free_symbols:
+        value = sp.cancel(value)
+    return len(terms(re.sub(_ONE_OVER, " ", text))) - len(terms(re.sub(_ONE_OVER, " ", sp.latex(value))))
+
+
+def _reducible(text: str) -> int:
+    """How many of its fractions are not in lowest terms."""
+    return sum(math.gcd(*(int(part) for part in parts if part)) > 1 for parts in re.findall(_FRACTION, text))
 
 
 @lru_cache(1024)
@@ -70,32 +93,42 @@ def _parse(text: str) -> Any:
     options = tex.NormalizationConfig(malformed_operators=True), tex.ConversionConfig(lowercase_symbols=False)
     value = sp.S(tex.latex2sympy(text, None, None, False, *options)).subs("i", sp.I)
     is_system = isinstance(value, sp.FiniteSet) and all(x.is_Relational for x in value)
-    return (sp.Or if " or " in text else sp.And)(*value) if is_system else value
+    if not is_system:
+        return value
+    if " or " in text and "," in text.replace(", or ", ""):
+        raise ValueError("The parser does not keep which equations belong together.")
+    together = sp.And(*value)
+    never_holds = len(together.free_symbols) == 1 and together.as_set().is_empty  # so x < 1, x > 2 is a union
+    return sp.Or(*value) if " or " in text or never_holds else together
 
 
 def _is_solved(value: Any) -> bool:
+    """Whether each of its relations is between a variable and a number."""
     return {x.canonical.lhs.is_Symbol and x.canonical.rhs.is_number for x in value.atoms(sp.Rel)} == {True}
 
 
 def _same(a: Any, b: Any) -> Any:
+    """Whether they are of one kind, and equal."""
     if isinstance(a, sp.Set) != isinstance(b, sp.Set):  # 3 < x < 8 is an interval
         a, b = (x.as_set() if _is_solved(x) and not x.has(sp.Eq) else x for x in (a, b))
     if a.is_Relational and b.is_Relational:  # One is a multiple of the other.
         gap = sp.simplify(a.lhs - a.rhs)
         ratio = sp.simplify(gap / (b.lhs - b.rhs))
-        if not gap.free_symbols or ratio.free_symbols or _is_solved(a) > _is_solved(b):
+        is_identity = not gap.free_symbols
+        if is_identity or ratio.free_symbols or (_is_solved(a) and not _is_solved(b)):
             return False
         return b.func == (a if ratio > 0 else a.reversed).func
     if a.is_Matrix:
         return a.shape == b.shape and all(map(_same, a.doit(), b.doit()))
     if isinstance(a, sp.Expr):
         gap = sp.simplify(a - b)
-        return a == b or gap == 0 or (sp.Tuple(a, b).has(sp.Float) and abs(gap) < min(5e-7, abs(a) / 1e5))
+        is_rounded = sp.Tuple(a, b).has(sp.Float)  # Then six decimals must agree, and five leading digits.
+        return a == b or gap == 0 or (is_rounded and abs(gap) < min(5e-7, abs(a) / 1e5))
     if type(a).__name__ != type(b).__name__ or len(a.args) != len(b.args):
         return False
     if isinstance(a, sp.Interval | sp.Tuple):
         return all(map(_same, a.args, b.args))
-    matches = [[_same(x, y) for y in b.args] for x in a.args]
+    matches = [[_same(x, y) for y in b.args] for x in a.args]  # in any order
     return all(map(any, [*matches, *zip(*matches, strict=True)]))
 
 
