@@ -152,8 +152,10 @@ def test_disguises_products_and_everyday_spellings(question, attempt, answer, ex
 @pytest.mark.parametrize("value", ["18", r"\boxed{18}", r"$\boxed{18}$"])
 def test_one_check_of_the_neighbouring_words_serves_marked_and_unmarked_answers(value):
     changed = ["It has X million.", "It is negative X.", "It is not X", "It is -X", "It is more than X.", "X or so"]
+    changed += ["-X", "(-X)"]
     kept = ["She is X years older than him.", "She has X more than Tom.", "X students did not pass.", "X booths"]
     kept += ["He goes X times a week.", "There are X third graders.", "She has X quarters.", "We need at least X."]
+    kept += ["- X", "---\nX"]
     assert [text for text in changed if grade(text.replace("X", value), "18")] == []
     assert [text for text in kept if not grade(text.replace("X", value), "18")] == []
 

@@ -95,6 +95,6 @@ def last_value(text: str) -> str:
 
 def _is_changed(before: str, after: str) -> bool:
     """Whether the word next to a value, on either side, makes it another."""
-    minus_sign = r"(?<= )-(?! )"  # and not a bullet, or the dash of 10-12
-    negated = rf"(?:{_BEFORE_A_VALUE}(?: (?:of|de|be|equal|to))*|{minus_sign})(?:[ $]|\\\()*$"
+    minus_sign = r"(?<![\w)%])-(?! )"  # and not a bullet, or the dash of 10-12
+    negated = rf"(?:{_BEFORE_A_VALUE}(?: (?:of|de|be|equal|to))*|{minus_sign})(?:[ $]|\\\()*\Z"
     return bool(regex.search(negated, before[-50:]) or regex.match(rf"(?:[ $-]|\\\))*{_AFTER_A_VALUE}", after))
