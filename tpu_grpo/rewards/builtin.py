@@ -34,7 +34,10 @@ def regex_format(prompts: Sequence[str], completions: Sequence[str], pattern: st
     """
 
     def matches(completion: str, opened: bool) -> bool:
-        starts = ["", missing_opening(completion), missing_opening(completion) + "\n"] if opened else [""]
+        starts = [""]
+        if opened:
+            tag = missing_opening(completion)
+            starts += [tag, tag + "\n"]
         return any(re.search(pattern, start + completion, re.DOTALL) for start in starts)
 
     opened = columns.get(STARTS_IN_THINKING) or [False] * len(completions)

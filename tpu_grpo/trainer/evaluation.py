@@ -55,7 +55,7 @@ class Evaluator:
 
     def recall(self, evaluations: Iterable[Evaluation]) -> None:
         """Tells it of the run's earlier evaluations, which show what scores each task and how low a reward can be."""
-        comparable = self._digest(), self._confirmed
+        comparable = self._digest, self._confirmed
         self._earlier = [each for each in evaluations if each.settings in comparable]
 
     def evaluate(self, step: int) -> Evaluation:
@@ -75,7 +75,7 @@ class Evaluator:
         least = pass_reward(self._config, weights)
         for index, result in enumerate(results):
             self._settle(result, [each.tasks[index] for each in self._earlier], weights, least)
-        evaluation = Evaluation(step, self._digest(), least, results, self._confirmed, weights)
+        evaluation = Evaluation(step, self._digest, least, results, self._confirmed, weights)
         if self._earlier:
             evaluation = evaluation.with_lowest_of(self._earlier[-1])
         self._earlier.append(evaluation)
@@ -102,9 +102,10 @@ class Evaluator:
         }
         if not scorers >= expected:
             result |= {"reward": [None] * self._samples, "rewards": dict.fromkeys(result["rewards"])}
-        elif scorers and pass_reward(self._config, scorers) != least:
-            result["pass_reward"] = pass_reward(self._config, scorers)
+        elif scorers and (own := pass_reward(self._config, scorers)) != least:
+            result["pass_reward"] = own
 
+    @functools.cached_property
     def _digest(self) -> str:
         return settings_digest(self._config, [ready.task for ready in self.tasks], self._sampling, self._samples)
 
