@@ -20,8 +20,8 @@ import numpy as np
 from benchmarks.workload import GROUP, Workload
 from tpu_grpo.models.architecture import Architecture
 from tpu_grpo.records import Trajectory
+from tpu_grpo.update.pack_choice import row_sizes
 from tpu_grpo.update.packing import pack
-from tpu_grpo.update.row_choice import row_sizes
 
 
 def watch_memory() -> Callable[[], int | None]:

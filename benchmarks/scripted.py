@@ -25,9 +25,9 @@ from tpu_grpo.rollout.stream import Demand
 from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.stream import TaskStream
-from tpu_grpo.trainer.build import build_parts, collector
+from tpu_grpo.trainer.assembly import build_parts, collector
 from tpu_grpo.trainer.drawing import Drawing, Drawn
-from tpu_grpo.trainer.inputs import load_inputs
+from tpu_grpo.trainer.loading import load_inputs
 
 BATCH = 32
 """Groups an optimiser step."""

@@ -20,8 +20,8 @@ from benchmarks.ours import Ours
 from benchmarks.workload import GROUP, Workload
 from tpu_grpo.models import sharding
 from tpu_grpo.models.loading import load_model
-from tpu_grpo.rollout.padding import pad_tokens
-from tpu_grpo.trainer import build
+from tpu_grpo.rollout.tunix.padding import pad_tokens
+from tpu_grpo.trainer import assembly
 from tpu_grpo.update.advantages import group_advantages
 from tpu_grpo.update.optimizer import adamw
 
@@ -56,7 +56,7 @@ def stock_example(prompts: Any, completions: Any, advantages: Any) -> common.Tra
 class Stock:
     def __init__(self, ours: Ours, workload: Workload) -> None:
         config, self._workload = ours.config, workload
-        self._mesh, sampler_mesh = build.meshes(config, jax.devices())
+        self._mesh, sampler_mesh = assembly.meshes(config, jax.devices())
         model, tokenizer = load_model(config.model.name, config.model.dtype, mesh=self._mesh)
         architecture, self._params = model.architecture, nnx.state(model)
         if config.model.dtype == "float32":  # Tunix's Llama3 has no other compute dtype, so bfloat16 needs ours
@@ -85,7 +85,7 @@ class Stock:
         else:
             from tunix.rl.rollout.vllm_rollout import VllmRollout
 
-            rollout = build.rollout_engine(config, architecture, sampler_mesh)[1]
+            rollout = assembly.rollout_engine(config, architecture, sampler_mesh)[1]
             rollout.rollout_vllm_hbm_utilization = 0.8
             # With its prefix cache, a stock engine may read a page before it is written.
             rollout.rollout_vllm_kwargs = {"dtype": config.model.dtype, "enable_prefix_caching": False}

@@ -17,14 +17,14 @@ from benchmarks.workload import GROUP, Workload, make_workload
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.config.schema import Config
 from tpu_grpo.deploy import compiler
-from tpu_grpo.models import splash
 from tpu_grpo.models.architecture import Architecture
+from tpu_grpo.models.attention import splash
+from tpu_grpo.models.attention.mask import TreeMask
 from tpu_grpo.models.pieces import CHUNK_TOKENS, chunk_size
 from tpu_grpo.models.sharding import ceil_div
-from tpu_grpo.models.tree_mask import TreeMask
 from tpu_grpo.records import Trajectory
 from tpu_grpo.system.hardware import GIB, find_slice
-from tpu_grpo.trainer.inputs import configured_model
+from tpu_grpo.trainer.loading import configured_model
 from tpu_grpo.update.memory import RowSettings
 from tpu_grpo.update.packing import pack
 from tpu_grpo.update.row_settings import choose_row_settings

@@ -13,7 +13,7 @@ from tunix.rl.rollout.base_rollout import RolloutConfig
 from tests import support, tiny
 from tpu_grpo import JaxRollout, ShardedRLCluster, load_model
 from tpu_grpo.errors import InputError
-from tpu_grpo.rollout.padding import length_mask, pad_tokens
+from tpu_grpo.rollout.tunix.padding import length_mask, pad_tokens
 
 ROLLOUT = RolloutConfig(max_prompt_length=8, max_tokens_to_generate=24, temperature=0.7, kv_cache_size=64)
 

@@ -13,21 +13,21 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from tpu_grpo.errors import RunError as RunError
     from tpu_grpo.models.loading import load_model as load_model
     from tpu_grpo.rewards.builtin import math_answer as math_answer
-    from tpu_grpo.rollout.jax_rollout import JaxRollout as JaxRollout
-    from tpu_grpo.rollout.padding import pad_logprobs as pad_logprobs
+    from tpu_grpo.rollout.jax.rollout import JaxRollout as JaxRollout
+    from tpu_grpo.rollout.tunix.padding import pad_logprobs as pad_logprobs
     from tpu_grpo.rollout.vllm.maxtext import MaskedMaxTextVllmRollout as MaskedMaxTextVllmRollout
     from tpu_grpo.rollout.vllm.rollout import MaskedVllmRollout as MaskedVllmRollout
     from tpu_grpo.tasks.reading import read_tasks as read_tasks
-    from tpu_grpo.trainer.api import GRPOTrainer as GRPOTrainer
+    from tpu_grpo.trainer.grpo_trainer import GRPOTrainer as GRPOTrainer
     from tpu_grpo.update.advantages import group_advantages as group_advantages
     from tpu_grpo.update.logprobs import completion_logprobs as completion_logprobs
 
 __version__ = "0.2.0"
 
 _HOMES = {
-    "GRPOTrainer": "trainer.api",
+    "GRPOTrainer": "trainer.grpo_trainer",
     "InputError": "errors",
-    "JaxRollout": "rollout.jax_rollout",
+    "JaxRollout": "rollout.jax.rollout",
     "MaskedMaxTextVllmRollout": "rollout.vllm.maxtext",
     "MaskedVllmRollout": "rollout.vllm.rollout",
     "RunError": "errors",
@@ -38,7 +38,7 @@ _HOMES = {
     "group_advantages": "update.advantages",
     "load_model": "models.loading",
     "math_answer": "rewards.builtin",
-    "pad_logprobs": "rollout.padding",
+    "pad_logprobs": "rollout.tunix.padding",
     "parse_action": "episodes.actions",
     "read_recording": "agents.recording",
     "read_tasks": "tasks.reading",

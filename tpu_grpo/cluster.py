@@ -17,8 +17,8 @@ from tpu_grpo.config.schema import TRUNCATED_SAMPLING
 from tpu_grpo.errors import InputError
 from tpu_grpo.models import sharding
 from tpu_grpo.models.loading import architecture_of
-from tpu_grpo.rollout.contract import MaskedRollout, sampling_of
-from tpu_grpo.rollout.padding import length_mask, mask_extent, pad_logprobs
+from tpu_grpo.rollout.tunix.contract import MaskedRollout, sampling_of
+from tpu_grpo.rollout.tunix.padding import length_mask, mask_extent, pad_logprobs
 
 
 class ShardedRLCluster(RLCluster):

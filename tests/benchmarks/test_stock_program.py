@@ -14,7 +14,7 @@ from benchmarks.stock import PAD, stock_example, stock_loss
 from benchmarks.stock_program import Settings, stock_graph
 from tests import support
 from tpu_grpo.models.loading import load_model
-from tpu_grpo.rollout.padding import pad_tokens
+from tpu_grpo.rollout.tunix.padding import pad_tokens
 
 
 @pytest.mark.full

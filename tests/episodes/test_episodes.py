@@ -26,7 +26,7 @@ from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs.metrics import group_metrics
 from tpu_grpo.tasks.preparing import ReadyTask
 from tpu_grpo.tasks.prompts import PromptBuilder
-from tpu_grpo.trainer.inputs import load_inputs
+from tpu_grpo.trainer.loading import load_inputs
 from tpu_grpo.update.packing import pack
 
 FORGETFUL = PLAIN.replace("m.content", "m.content.split('</think>')[-1]")

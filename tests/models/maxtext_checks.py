@@ -19,10 +19,10 @@ from tpu_grpo.config.loading import load_config, override
 from tpu_grpo.models import sharding
 from tpu_grpo.models.maxtext import maxtext_config
 from tpu_grpo.records import Trajectory
-from tpu_grpo.rollout.padding import length_mask, pad_tokens
+from tpu_grpo.rollout.tunix.padding import length_mask, pad_tokens
 from tpu_grpo.system.hardware import find_slice
-from tpu_grpo.trainer import build
-from tpu_grpo.trainer.inputs import load_inputs
+from tpu_grpo.trainer import assembly
+from tpu_grpo.trainer.loading import load_inputs
 from tpu_grpo.update.packing import pack
 from tpu_grpo.update.working import working_weights
 
@@ -53,9 +53,9 @@ def main(config):
     from maxtext.integration.vllm.maxtext_vllm_rollout import MaxTextVllmRollout
 
     inputs, mesh = load_inputs(config), support.mesh()
-    row_settings = build.row_settings(config, inputs.architecture, mesh)
-    model = build.load_actor(config, inputs.architecture, mesh, row_settings)
-    scorer = build.scorer(config, model, mesh)
+    row_settings = assembly.row_settings(config, inputs.architecture, mesh)
+    model = assembly.load_actor(config, inputs.architecture, mesh, row_settings)
+    scorer = assembly.scorer(config, model, mesh)
 
     for row_tokens in (1280, 2048):  # on a TPU its attention refuses a row that one of its blocks does not divide
         settings = maxtext_config(config.model.maxtext, inputs.architecture, mesh, row_tokens).get_keys()
@@ -66,7 +66,7 @@ def main(config):
         """All in one packed row."""
         episodes = [[Trajectory.single_turn(*pair)] for pair in zip(prompts, completions, strict=True)]
         (rows,) = pack(episodes, [row_settings.tokens], share=scorer.shares_prefixes)
-        found = np.asarray(score(working_weights(scorer, build.base_weights(model)), sharding.put_rows(rows, mesh)))
+        found = np.asarray(score(working_weights(scorer, assembly.base_weights(model)), sharding.put_rows(rows, mesh)))
         return [found[rows.episode == i] for i in range(len(episodes))]
 
     score = jax.jit(scorer.logprobs)
@@ -77,7 +77,7 @@ def main(config):
         np.testing.assert_allclose(packed, expected[i, : len(packed)], atol=1e-3)
 
     # As MaxText's train_rl builds its cluster and learner.
-    _, rollout_config = build.rollout_engine(config, inputs.architecture, mesh)
+    _, rollout_config = assembly.rollout_engine(config, inputs.architecture, mesh)
     engine = functools.partial(MaskedMaxTextVllmRollout, maxtext_config=model.base.config)
     settings = support.cluster_config(engine, rollout_config, model.base.mesh, mesh, optax.sgd(0.1), max_steps=2)
     cluster = RLCluster(actor=model, tokenizer=inputs.tokenizer, cluster_config=settings)

@@ -9,9 +9,9 @@ import pytest
 
 from tests import support
 from tests.models import trees
-from tpu_grpo.models import splash
-from tpu_grpo.models.attention import tree_attention
-from tpu_grpo.models.tree_mask import ATTENTION_RESULT, TreeMask
+from tpu_grpo.models.attention import splash
+from tpu_grpo.models.attention.mask import ATTENTION_RESULT, TreeMask
+from tpu_grpo.models.attention.tree import tree_attention
 
 KERNELS = ["xla", "splash"]
 

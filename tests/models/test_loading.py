@@ -16,8 +16,8 @@ from tests import support, tiny
 from tpu_grpo import ShardedRLCluster, completion_logprobs, load_model
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.errors import InputError
-from tpu_grpo.trainer.build import load_actor
-from tpu_grpo.trainer.inputs import configured_model
+from tpu_grpo.trainer.assembly import load_actor
+from tpu_grpo.trainer.loading import configured_model
 from tpu_grpo.update.memory import RowSettings
 
 PROMPTS, COMPLETIONS = [list(range(3, 40))], [list(range(60, 80))]

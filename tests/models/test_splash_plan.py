@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from tests.models import trees
-from tpu_grpo.models import splash
-from tpu_grpo.models.tree_mask import TreeMask
+from tpu_grpo.models.attention import splash
+from tpu_grpo.models.attention.mask import TreeMask
 
 SIZE = 4
 planned = jax.jit(splash.plan)

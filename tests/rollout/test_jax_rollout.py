@@ -10,11 +10,11 @@ from tests import support, tiny
 from tpu_grpo import JaxRollout, load_model
 from tpu_grpo.errors import RunError
 from tpu_grpo.models.decoder import Decoder, flatten
-from tpu_grpo.rollout import decoding
-from tpu_grpo.rollout.ledger import Ledger
-from tpu_grpo.rollout.padding import length_mask, pad_tokens
+from tpu_grpo.rollout.jax import decoding
 from tpu_grpo.rollout.requests import Request, Sample, Sampling
 from tpu_grpo.rollout.stream import Demand
+from tpu_grpo.rollout.tunix.ledger import Ledger
+from tpu_grpo.rollout.tunix.padding import length_mask, pad_tokens
 
 CONFIG = RolloutConfig(max_prompt_length=128, max_tokens_to_generate=768, temperature=0.7)
 STOPS = (tiny.EOS, tiny.END_OF_TURN)

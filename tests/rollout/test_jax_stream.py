@@ -9,7 +9,7 @@ from tunix.rl.rollout.base_rollout import RolloutConfig
 
 from tests import support, tiny
 from tpu_grpo import JaxRollout, load_model
-from tpu_grpo.rollout.decoding import Decoding
+from tpu_grpo.rollout.jax.decoding import Decoding
 from tpu_grpo.rollout.requests import Request, Sampling
 from tpu_grpo.rollout.stream import Demand
 

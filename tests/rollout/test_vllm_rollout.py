@@ -18,8 +18,8 @@ import tpu_grpo
 from tests import support, tiny
 from tpu_grpo import ShardedRLCluster, completion_logprobs, load_model
 from tpu_grpo.errors import InputError, RunError
-from tpu_grpo.rollout.padding import length_mask, pad_tokens
 from tpu_grpo.rollout.requests import Request, Sampling
+from tpu_grpo.rollout.tunix.padding import length_mask, pad_tokens
 from tpu_grpo.system import devices, extras
 
 pytestmark = pytest.mark.full

@@ -18,14 +18,14 @@ from tpu_grpo.rewards.groups import score_groups
 from tpu_grpo.rewards.styles import RunState
 from tpu_grpo.runs.folder import claim
 from tpu_grpo.runs.metrics import group_metrics
-from tpu_grpo.runs.report import write_report
+from tpu_grpo.runs.pages.report import write_report
 from tpu_grpo.runs.verdicts import verdict
 from tpu_grpo.tasks.history import TRUE_REWARD
 from tpu_grpo.tasks.prompts import PromptBuilder
-from tpu_grpo.trainer import build
+from tpu_grpo.trainer import assembly
+from tpu_grpo.trainer.dynamic_sampling import is_kept
 from tpu_grpo.trainer.evaluation import Evaluator
-from tpu_grpo.trainer.inputs import load_inputs
-from tpu_grpo.trainer.search import is_kept
+from tpu_grpo.trainer.loading import load_inputs
 
 TASK = Task("0", [{"role": "user", "content": "q"}])
 CODE = """
@@ -62,7 +62,7 @@ def evaluator(tmp_path, monkeypatch):
         inputs = dataclasses.replace(inputs, prompts=PromptBuilder(tokenizer(PLAIN)))
         engine = Scripted(lambda request, _: "yn"[request.seed[-2 if inputs.player else -1] % 2])
         tasks = list(map(inputs.preparer.prepare, inputs.eval_tasks))
-        return Evaluator(inputs.config, tasks, inputs.preparer, build.collector(inputs, engine), inputs.rewards)
+        return Evaluator(inputs.config, tasks, inputs.preparer, assembly.collector(inputs, engine), inputs.rewards)
 
     with contextlib.ExitStack() as stack:
         yield make

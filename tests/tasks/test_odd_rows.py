@@ -17,8 +17,8 @@ from tpu_grpo.tasks.preparing import TaskPreparer
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.tasks.reading import read_tasks
 from tpu_grpo.tasks.stream import TaskStream
-from tpu_grpo.trainer.data import usable_eval_tasks
-from tpu_grpo.trainer.inputs import load_inputs
+from tpu_grpo.trainer.loading import load_inputs
+from tpu_grpo.trainer.task_split import usable_eval_tasks
 
 
 def write(folder, *rows):

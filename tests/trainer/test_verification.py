@@ -16,7 +16,7 @@ from tpu_grpo.tasks.history import TaskHook, self_verification
 from tpu_grpo.tasks.preparing import TaskPreparer
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.trainer.evaluation import Evaluator
-from tpu_grpo.trainer.inputs import load_inputs
+from tpu_grpo.trainer.loading import load_inputs
 
 PROMPTS = PromptBuilder(tokenizer(PLAIN))
 ACCURACY = "verification/balanced_accuracy"

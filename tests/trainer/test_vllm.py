@@ -11,8 +11,8 @@ from tests import forked, support
 from tpu_grpo import completion_logprobs, load_model
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.rollout.requests import Sampling
-from tpu_grpo.trainer.build import collector, rollout_engine
-from tpu_grpo.trainer.inputs import load_inputs
+from tpu_grpo.trainer.assembly import collector, rollout_engine
+from tpu_grpo.trainer.loading import load_inputs
 
 
 @pytest.mark.full

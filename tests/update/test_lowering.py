@@ -8,10 +8,10 @@ from benchmarks import lowering
 from benchmarks.tpu_cases import our_flops
 from tests.deploy.shapes import shaped
 from tpu_grpo.config.loading import load_config
-from tpu_grpo.models import splash
-from tpu_grpo.models.tree_mask import TreeMask
+from tpu_grpo.models.attention import splash
+from tpu_grpo.models.attention.mask import TreeMask
 from tpu_grpo.system.hardware import find_slice
-from tpu_grpo.trainer.inputs import configured_model
+from tpu_grpo.trainer.loading import configured_model
 from tpu_grpo.update import scoring
 
 pytestmark = pytest.mark.full

@@ -6,9 +6,9 @@ import pytest
 from benchmarks.packing import measure, scripted_episodes
 from tests.update.forests import random_groups
 from tpu_grpo.records import Trajectory
-from tpu_grpo.update import row_choice
+from tpu_grpo.update import pack_choice
+from tpu_grpo.update.pack_choice import row_sizes
 from tpu_grpo.update.packing import distinct_tokens, pack
-from tpu_grpo.update.row_choice import row_sizes
 
 
 def unpack(batches):
@@ -152,8 +152,8 @@ def test_the_search_gives_up_early_on_rows_that_cannot_be_fuller(monkeypatch):
     random = np.random.default_rng(0)
     prompts = [random.integers(50_000, size=random.integers(80, 230)) for _ in range(32)]
     cut_off = [[Trajectory.single_turn(p, random.integers(50_000, size=1792))] for p in prompts for _ in range(8)]
-    plans, fillings = [], row_choice._fillings
-    monkeypatch.setattr(row_choice, "_fillings", lambda *args: (plans.append(args[2]), fillings(*args))[1])
+    plans, fillings = [], pack_choice._fillings
+    monkeypatch.setattr(pack_choice, "_fillings", lambda *args: (plans.append(args[2]), fillings(*args))[1])
     assert [rows.tokens.shape for rows in pack(cut_off, row_sizes(2048), 32)] == [(32, 2048)] * 8
     assert 1 <= len(plans) <= 3
 

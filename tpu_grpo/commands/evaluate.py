@@ -23,6 +23,6 @@ def run(arguments: argparse.Namespace) -> None:
         config = folder.config([*words[1:], f"run.dir={words[0]}"])
     else:
         config = config_words.read(words)
-    from tpu_grpo.trainer.api import GRPOTrainer
+    from tpu_grpo.trainer.grpo_trainer import GRPOTrainer
 
     GRPOTrainer(config).evaluate(arguments.step)

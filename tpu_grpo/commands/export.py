@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     config = RunFolder(arguments.run).config([*arguments.words, f"run.dir={arguments.run}"])
     os.environ["JAX_PLATFORMS"] = "cpu"  # JAX reads it on import
-    from tpu_grpo.trainer.api import GRPOTrainer
+    from tpu_grpo.trainer.grpo_trainer import GRPOTrainer
 
     step = GRPOTrainer(config).export(arguments.out, step=arguments.step, dtype=arguments.dtype)
     terminal.say(f"Exported step {step} to {arguments.out}.")

@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Writes the page, and says where."""
     from tpu_grpo.runs.folder import RunFolder
-    from tpu_grpo.runs.overlay import Overlay
-    from tpu_grpo.runs.report import write_report
+    from tpu_grpo.runs.pages.overlay import Overlay
+    from tpu_grpo.runs.pages.report import write_report
 
     folders = [RunFolder(path) for path in arguments.runs]
     if len(folders) == 1:

@@ -13,7 +13,7 @@ add_arguments = config_words.add_to
 def run(arguments: argparse.Namespace) -> None:
     """Trains, and says where the report is."""
     config = config_words.read(arguments.words)
-    from tpu_grpo.trainer.api import GRPOTrainer
+    from tpu_grpo.trainer.grpo_trainer import GRPOTrainer
 
     report = GRPOTrainer(config).train()
     terminal.say(f"Finished; a larger train.steps continues the run. The report is {report}")

@@ -21,7 +21,7 @@ from tpu_grpo.models.decoder import flatten
 from tpu_grpo.system import extras, quiet
 from tpu_grpo.system.devices import uses_tpu
 from tpu_grpo.system.hardware import Slice
-from tpu_grpo.trainer import build
+from tpu_grpo.trainer import assembly
 from tpu_grpo.update.optimizer import adamw
 from tpu_grpo.update.packing import Rows
 from tpu_grpo.update.programs import Programs
@@ -52,8 +52,8 @@ class AbstractUpdate:
     """The trainer's own programs, over shapes that are sharded on the actor's mesh. That may have no devices."""
 
     def __init__(self, config: Config, architecture: Architecture, mesh: Mesh) -> None:
-        self.rows = build.row_settings(config, architecture, mesh)
-        model = build.load_actor(config, architecture, mesh, self.rows, abstract=True)
+        self.rows = assembly.row_settings(config, architecture, mesh)
+        model = assembly.load_actor(config, architecture, mesh, self.rows, abstract=True)
         trained = nnx.LoRAParam if config.model.lora else nnx.Param
         self.params = nnx.as_pure(nnx.state(model, trained))
         self.frozen = flatten(nnx.state(model, nnx.All(nnx.Param, nnx.Not(trained))))
@@ -69,7 +69,7 @@ class AbstractUpdate:
             self.params,
             transform_non_params=lambda x: shaped(x.shape, x.dtype),
         )
-        scorer = build.scorer(config, model, mesh)
+        scorer = assembly.scorer(config, model, mesh)
         self._programs = Programs(scorer, objective_of(config.rl), tx, self.params, self.opt_state)
         stored = flatten(self.params) | self.frozen
         self._weights = working_shapes(scorer, stored)
@@ -97,7 +97,7 @@ def slice_update(config: Config, architecture: Architecture, target: Slice) -> A
     """The update on the compiler's stand-ins for this slice's chips."""
     with quiet.muffled():
         devices = slice_devices(target)
-    return AbstractUpdate(config, architecture, build.meshes(config, devices)[0])
+    return AbstractUpdate(config, architecture, assembly.meshes(config, devices)[0])
 
 
 def bytes_a_chip(tree: Any) -> int:

@@ -5,7 +5,7 @@ import math
 
 from tpu_grpo.config.schema import SAMPLER_COPY_LIMIT, Config
 from tpu_grpo.models.architecture import Architecture
-from tpu_grpo.rollout.shapes import Shapes
+from tpu_grpo.rollout.jax.shapes import Shapes
 from tpu_grpo.rollout.stream import Demand
 from tpu_grpo.system.hardware import Slice
 from tpu_grpo.update.memory import RowSettings, UpdateMemory, bytes_a_number, count_weights, update_memory

@@ -19,9 +19,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from tpu_grpo.models.architecture import Architecture
+from tpu_grpo.models.attention.mask import ATTENTION_RESULT
 from tpu_grpo.models.pieces import MLP_TOKENS, QKV_TOKENS, count_pieces
 from tpu_grpo.models.sharding import FSDP, TP, Axis, constrain
-from tpu_grpo.models.tree_mask import ATTENTION_RESULT
 
 type Params = dict[str, jax.Array]
 """Tunix's parameters by dotted path, such as `layers.0.attn.q_proj.w`."""

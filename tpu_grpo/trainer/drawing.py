@@ -18,7 +18,7 @@ from tpu_grpo.rewards.groups import count_retries, score_groups
 from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.stream import TaskStream
-from tpu_grpo.trainer.search import Search, is_kept
+from tpu_grpo.trainer.dynamic_sampling import Search, is_kept
 
 
 @dataclass(frozen=True)

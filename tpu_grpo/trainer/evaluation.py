@@ -23,7 +23,7 @@ from tpu_grpo.system import hosts, redaction, terminal
 from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.preparing import ReadyTask, TaskPreparer
 from tpu_grpo.trainer import verification
-from tpu_grpo.trainer.data import fingerprint
+from tpu_grpo.trainer.task_split import fingerprint
 
 _EVALUATION = 1  # keeps evaluation's random streams apart from training's
 _VERDICTS = 1  # and those of its verdicts apart from those of its rollouts

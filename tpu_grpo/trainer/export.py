@@ -25,8 +25,8 @@ from tpu_grpo.runs import storage
 from tpu_grpo.runs.checkpoints import restore_weights
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.system import devices, terminal
-from tpu_grpo.trainer import build
-from tpu_grpo.trainer.inputs import configured_model
+from tpu_grpo.trainer import assembly
+from tpu_grpo.trainer.loading import configured_model
 from tpu_grpo.update.memory import RowSettings
 
 FORMAT_VERSION = 1
@@ -42,9 +42,9 @@ def write_export(config: Config, folder: RunFolder, out: str, step: int | None, 
     architecture, tokenizer = configured_model(config)
     cpu = devices.host_cpu()  # a chip cannot hold a large model whole
     with jax.default_device(cpu):
-        model = build.load_actor(config, architecture, sharding.make_mesh([cpu]), _NO_UPDATE)
+        model = assembly.load_actor(config, architecture, sharding.make_mesh([cpu]), _NO_UPDATE)
         trained = nnx.as_pure(nnx.state(model, nnx.LoRAParam if config.model.lora else nnx.Param))
-        step, weights = restore_weights(folder, step, trained, build.base_weights(model))
+        step, weights = restore_weights(folder, step, trained, assembly.base_weights(model))
         as_params, scale = as_tunix if config.model.maxtext else flatten, model.architecture.lora_scale
         base = as_params(model) if dtype != "float32" else None
         nnx.update(model, weights)

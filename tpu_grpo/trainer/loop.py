@@ -4,7 +4,7 @@ from tpu_grpo.config.schema import Config
 from tpu_grpo.runs.monitor import Monitor
 from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.stream import TaskStream
-from tpu_grpo.trainer.build import Parts
+from tpu_grpo.trainer.assembly import Parts
 from tpu_grpo.trainer.drawing import Drawing
 from tpu_grpo.trainer.evaluation import EvaluationSchedule
 from tpu_grpo.trainer.supervisor import Supervisor

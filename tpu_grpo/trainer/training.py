@@ -13,10 +13,10 @@ from tpu_grpo.system import hosts, terminal
 from tpu_grpo.system.signals import StopSignals
 from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.stream import TaskStream
-from tpu_grpo.trainer import data, loop
-from tpu_grpo.trainer.build import base_weights, build_parts
+from tpu_grpo.trainer import loop, task_split
+from tpu_grpo.trainer.assembly import base_weights, build_parts
 from tpu_grpo.trainer.evaluation import EvaluationSchedule, Evaluator
-from tpu_grpo.trainer.inputs import Inputs
+from tpu_grpo.trainer.loading import Inputs
 from tpu_grpo.trainer.supervisor import Supervisor
 
 
@@ -29,7 +29,7 @@ def train(inputs: Inputs, folder: RunFolder, signals: StopSignals, callbacks: Se
     parts = build_parts(inputs)
     gc.freeze()  # Tunix collects garbage at every sync, which would walk all the libraries' objects each time
     with contextlib.closing(parts.cluster), contextlib.ExitStack() as stack:
-        eval_tasks = data.usable_eval_tasks(inputs.eval_tasks, inputs.tasks, inputs.preparer)
+        eval_tasks = task_split.usable_eval_tasks(inputs.eval_tasks, inputs.tasks, inputs.preparer)
         evaluator = Evaluator(config, eval_tasks, inputs.preparer, parts.collector, parts.rewards)
         resumes = hosts.on_leader(folder.has_checkpoints)
         if resumes:

@@ -15,7 +15,7 @@ from tpu_grpo.models import sharding
 from tpu_grpo.models.decoder import Decoder, Params, flatten
 from tpu_grpo.models.loading import architecture_of
 from tpu_grpo.records import Trajectory
-from tpu_grpo.rollout.padding import length_mask, pad_logprobs
+from tpu_grpo.rollout.tunix.padding import length_mask, pad_logprobs
 from tpu_grpo.update.packing import Rows, pack
 from tpu_grpo.update.scoring import Scorer
 from tpu_grpo.update.working import working_weights

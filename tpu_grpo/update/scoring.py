@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tpu_grpo.models.attention import tree_attention
+from tpu_grpo.models.attention.tree import tree_attention
 from tpu_grpo.models.decoder import EMBEDDING, FINAL_NORM, Decoder, Params, stack_layers
 from tpu_grpo.models.pieces import chunk_size
 from tpu_grpo.models.sharding import FSDP, ceil_div, constrain, pad_to_multiple, platform
 from tpu_grpo.update.head import Head
 from tpu_grpo.update.losses import Objective
+from tpu_grpo.update.pack_choice import row_sizes
 from tpu_grpo.update.packing import Rows
-from tpu_grpo.update.row_choice import row_sizes
 
 HEAD = "head"
 """The name of the vocabulary projection among the working weights."""

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpu_grpo.errors import InputError
-from tpu_grpo.models import softmax
+from tpu_grpo.models.attention import softmax
 
 _MAX_POOL_BYTES = 1 << 30
 

@@ -14,7 +14,7 @@ import numpy as np
 from tpu_grpo.errors import InputError
 from tpu_grpo.rollout.choice import restrict
 from tpu_grpo.rollout.grammar import Bitmask, Cursor, Grammar
-from tpu_grpo.rollout.vllm.notes import notes_of
+from tpu_grpo.rollout.vllm.protocols import notes_of
 
 
 class RunnerGrammars:

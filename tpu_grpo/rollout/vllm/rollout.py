@@ -20,14 +20,14 @@ from tpu_grpo.models.architecture import as_list
 from tpu_grpo.models.decoder import flatten
 from tpu_grpo.models.loading import architecture_of
 from tpu_grpo.models.maxtext import HEAD as MAXTEXT_HEAD
-from tpu_grpo.rollout.contract import MaskedRollout
 from tpu_grpo.rollout.requests import Request, Sampling
 from tpu_grpo.rollout.stream import Demand, Stream
+from tpu_grpo.rollout.tunix.contract import MaskedRollout
 from tpu_grpo.rollout.vllm import fused, install
 from tpu_grpo.rollout.vllm.early_ends import EarlyEnds
 from tpu_grpo.rollout.vllm.feeders import Feeder, ServerFeeder, SteppingFeeder
 from tpu_grpo.rollout.vllm.grammar import RunnerGrammars
-from tpu_grpo.rollout.vllm.notes import Notes
+from tpu_grpo.rollout.vllm.protocols import Notes
 from tpu_grpo.rollout.vllm.stream import PassCounter, VllmStream, pass_logprobs_as_floats
 from tpu_grpo.rollout.vllm.warm_up import warm_up
 from tpu_grpo.rollout.vllm.weight_sync import WeightMap

@@ -19,7 +19,7 @@ from tpu_inference.runner import decode_loop, tpu_runner
 from vllm.v1.outputs import LogprobsTensors
 
 from tpu_grpo.rollout.vllm import head
-from tpu_grpo.rollout.vllm.notes import notes_of
+from tpu_grpo.rollout.vllm.protocols import notes_of
 
 _METADATA, _PADDED_ROWS, _NAMES_BY_REPLICA = 3, 7, 8  # places in what vllm-tpu's `_prepare_inputs` returns
 

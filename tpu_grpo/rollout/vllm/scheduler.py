@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from tpu_inference.core.sched.dp_scheduler import DPScheduler, SchedulerCommand
 
-from tpu_grpo.rollout.vllm.notes import notes_of
+from tpu_grpo.rollout.vllm.protocols import notes_of
 
 _MOST_HOMES = 65_536  # bounds the memory for a caller that samples on and on without a weight sync
 

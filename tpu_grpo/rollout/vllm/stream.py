@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tpu_grpo.errors import RunError
-from tpu_grpo.rollout.padding import pad_logprobs
 from tpu_grpo.rollout.requests import Request, Sample
 from tpu_grpo.rollout.stream import Stream
+from tpu_grpo.rollout.tunix.padding import pad_logprobs
 from tpu_grpo.rollout.vllm.early_ends import EarlyEnds
 from tpu_grpo.rollout.vllm.feeders import Feeder
 

@@ -17,10 +17,10 @@ from tunix.rl.rollout.base_rollout import RolloutConfig, RolloutOutput
 
 from tpu_grpo.config.schema import TRUNCATED_SAMPLING
 from tpu_grpo.errors import RunError
-from tpu_grpo.rollout.ledger import Ledger
-from tpu_grpo.rollout.padding import pad_tokens
 from tpu_grpo.rollout.requests import Request, Sample, Sampling, check_requests
 from tpu_grpo.rollout.stream import Demand, Stream
+from tpu_grpo.rollout.tunix.ledger import Ledger
+from tpu_grpo.rollout.tunix.padding import pad_tokens
 
 NO_TOKEN = -1
 """A pad id that no sampler can produce. It indexes an embedding from the end, so Tunix can still look it up."""

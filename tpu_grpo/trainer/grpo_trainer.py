@@ -15,13 +15,13 @@ from tpu_grpo.rollout.vllm import install
 from tpu_grpo.runs.dashboards import require_wandb
 from tpu_grpo.runs.folder import RunFolder, check_adapters, claim
 from tpu_grpo.runs.monitor import Callback
-from tpu_grpo.runs.report import write_report
+from tpu_grpo.runs.pages.report import write_report
 from tpu_grpo.system import devices, extras, guest, hosts, quiet, terminal
 from tpu_grpo.system.signals import StopSignals
-from tpu_grpo.trainer import data
+from tpu_grpo.trainer import task_split
 from tpu_grpo.trainer.arguments import read_arguments
-from tpu_grpo.trainer.inputs import Inputs, fingerprints, load_inputs
 from tpu_grpo.trainer.length import with_length
+from tpu_grpo.trainer.loading import Inputs, fingerprints, load_inputs
 
 
 class GRPOTrainer:
@@ -83,10 +83,10 @@ class GRPOTrainer:
                 trained_on = inputs.tasks
                 if (trained.data, trained.eval.holdout) != (config.data, config.eval.holdout):
                     try:
-                        trained_on, _ = data.read_data(trained, folder, self._supplied)
+                        trained_on, _ = task_split.read_data(trained, folder, self._supplied)
                     except InputError as error:
                         terminal.warn(f"Cannot tell whether the run trained on these tasks. {error}")
-                tasks = data.usable_eval_tasks(inputs.eval_tasks, trained_on, inputs.preparer)
+                tasks = task_split.usable_eval_tasks(inputs.eval_tasks, trained_on, inputs.preparer)
                 from tpu_grpo.trainer import comparison
 
                 if config.train.epochs:  # a reward may ask for the number of steps

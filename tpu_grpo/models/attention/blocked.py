@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from tpu_grpo.models import softmax
+from tpu_grpo.models.attention import softmax
+from tpu_grpo.models.attention.mask import ATTENTION_RESULT, TreeMask
 from tpu_grpo.models.decoder import matmul
-from tpu_grpo.models.tree_mask import ATTENTION_RESULT, TreeMask
 
 BLOCK = 128
 """The largest side of a block, in tokens."""

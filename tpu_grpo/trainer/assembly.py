@@ -24,10 +24,10 @@ from tpu_grpo.models.pieces import CHUNK_TOKENS
 from tpu_grpo.models.source import model_folder
 from tpu_grpo.records import ENVIRONMENT
 from tpu_grpo.rewards.calling import RewardCaller
-from tpu_grpo.rollout.jax_rollout import JaxRollout
+from tpu_grpo.rollout.jax.rollout import JaxRollout
 from tpu_grpo.rollout.stream import Engine
 from tpu_grpo.system import hardware, quiet
-from tpu_grpo.trainer.inputs import Inputs
+from tpu_grpo.trainer.loading import Inputs
 from tpu_grpo.update.maxtext_scoring import MaxTextScorer
 from tpu_grpo.update.memory import RowSettings
 from tpu_grpo.update.optimizer import Schedule, adamw

@@ -6,8 +6,8 @@ from typing import Any
 import jinja2
 
 from tpu_grpo.records import ENVIRONMENT
-from tpu_grpo.runs import charts
 from tpu_grpo.runs.folder import RunFolder
+from tpu_grpo.runs.pages import charts
 from tpu_grpo.runs.statistics import Evaluation
 from tpu_grpo.system import terminal
 
@@ -37,9 +37,7 @@ class LoggedRun:
 
 def render(template: str, name: str, drawn: Iterable[charts.Chart], **values: Any) -> str:
     """The page, with those of the charts that have something to show."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "pages"), autoescape=True, trim_blocks=True
-    )
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
     environment.filters["text"] = lambda value: terminal.printable(str(value))
     environment.filters["number"] = lambda value: "none" if value is None else f"{value:.3g}"
     shown = [chart for chart in drawn if chart.lines]

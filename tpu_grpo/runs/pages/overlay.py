@@ -8,9 +8,10 @@ from etils import epath
 from tpu_grpo.config.loading import by_key
 from tpu_grpo.config.schema import IN_PYTHON
 from tpu_grpo.errors import InputError
-from tpu_grpo.runs import charts, storage
+from tpu_grpo.runs import storage
 from tpu_grpo.runs.folder import RunFolder
-from tpu_grpo.runs.page import LoggedRun, render
+from tpu_grpo.runs.pages import charts
+from tpu_grpo.runs.pages.page import LoggedRun, render
 from tpu_grpo.runs.verdicts import verdict_between
 from tpu_grpo.system import redaction
 

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from tpu_grpo.config.schema import SAMPLER_COPY_LIMIT
-from tpu_grpo.models import softmax
+from tpu_grpo.models.attention import softmax
 from tpu_grpo.models.decoder import EMBEDDING, FINAL_NORM, Decoder, Params, Trunk, matmul, stack_layers
 from tpu_grpo.models.sharding import FSDP, TP, ceil_div, constrain, pad_to_multiple
 from tpu_grpo.rollout.choice import choose, restrict, token_key
-from tpu_grpo.rollout.kv_cache import Cache
+from tpu_grpo.rollout.jax.kv_cache import Cache
 
 _PREFILL_CHUNK = 128
 MAX_ITERATIONS = 16

@@ -11,8 +11,9 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jaxtyping import Array, Int
 
-from tpu_grpo.models import blocked, sharding, splash
-from tpu_grpo.models.tree_mask import TreeMask
+from tpu_grpo.models import sharding
+from tpu_grpo.models.attention import blocked, splash
+from tpu_grpo.models.attention.mask import TreeMask
 
 type _Plans = tuple[splash.Plan | None, blocked.Plan | None]
 

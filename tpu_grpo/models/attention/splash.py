@@ -12,8 +12,8 @@ from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_ke
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 from jaxtyping import Array, Bool, Float, Int
 
+from tpu_grpo.models.attention.mask import ATTENTION_RESULT, TreeMask
 from tpu_grpo.models.pieces import TURN_TOKENS, count_pieces
-from tpu_grpo.models.tree_mask import ATTENTION_RESULT, TreeMask
 
 BLOCK = 512
 """The largest side of a block, in tokens. The smallest is 128."""

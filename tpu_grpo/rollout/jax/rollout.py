@@ -9,11 +9,11 @@ from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig
 from tpu_grpo.models import sharding
 from tpu_grpo.models.decoder import Decoder, flatten
 from tpu_grpo.models.loading import architecture_of
-from tpu_grpo.rollout.contract import MaskedRollout
-from tpu_grpo.rollout.jax_sampler import NO_CONTEXT_LIMIT, JaxStream
+from tpu_grpo.rollout.jax.shapes import Shapes
+from tpu_grpo.rollout.jax.stream import NO_CONTEXT_LIMIT, JaxStream
 from tpu_grpo.rollout.requests import Sampling
-from tpu_grpo.rollout.shapes import Shapes
 from tpu_grpo.rollout.stream import Demand, Stream
+from tpu_grpo.rollout.tunix.contract import MaskedRollout
 
 
 class JaxRollout(MaskedRollout, BaseRollout):

@@ -6,8 +6,8 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tpu_grpo.rollout.padding import length_mask, mask_extent, pad_logprobs
 from tpu_grpo.rollout.requests import Sample
+from tpu_grpo.rollout.tunix.padding import length_mask, mask_extent, pad_logprobs
 
 MAX_ROWS = 65_536
 """Bounds the ledger's memory for a caller that samples on and on without a weight sync."""

@@ -31,8 +31,8 @@ from tpu_grpo.tasks.prefills import prefill
 from tpu_grpo.tasks.preparing import TaskPreparer
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.trainer import cautions, players
-from tpu_grpo.trainer.data import DATA_SET, fingerprint, read_data
 from tpu_grpo.trainer.supplied import Supplied
+from tpu_grpo.trainer.task_split import DATA_SET, fingerprint, read_data
 
 _ROW_TOOLS = "rows' tools"  # in a run's identity
 

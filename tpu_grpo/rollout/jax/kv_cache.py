@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from tpu_grpo.models import softmax
+from tpu_grpo.models.attention import softmax
 from tpu_grpo.models.decoder import Decoder, matmul
 from tpu_grpo.models.sharding import FSDP, TP, ceil_div, constrain, fit
 

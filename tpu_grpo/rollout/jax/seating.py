@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpu_grpo.records import common_prefix
-from tpu_grpo.rollout.decoding import Decoded, Prompts, Running
+from tpu_grpo.rollout.jax.decoding import Decoded, Prompts, Running
+from tpu_grpo.rollout.jax.shapes import Shapes
 from tpu_grpo.rollout.requests import Request
-from tpu_grpo.rollout.shapes import Shapes
 
 type _Slot = tuple[int, int]
 """A shard, and a slot's index there."""

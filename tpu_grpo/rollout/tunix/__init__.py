@@ -1,0 +1,1 @@
+"""What makes an engine a Tunix rollout: text and padded arrays in and out."""

@@ -1,0 +1,1 @@
+"""The offline HTML pages: a run's report, and a comparison of runs."""
