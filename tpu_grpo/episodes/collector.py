@@ -9,12 +9,12 @@ from tpu_grpo.episodes.driver import Driver
 from tpu_grpo.episodes.group_streams import CompletedGroups, GroupStream, PlayedGroups
 from tpu_grpo.episodes.live import Call, LiveEpisode
 from tpu_grpo.episodes.session import Player
+from tpu_grpo.episodes.stop_strings import StopStrings
 from tpu_grpo.episodes.transcript import Limits
 from tpu_grpo.errors import RunError
 from tpu_grpo.records import ENVIRONMENT, Episode, Group, Trajectory
 from tpu_grpo.rollout.grammar import Grammar
 from tpu_grpo.rollout.requests import CanEnd, Request, Sample, Sampling
-from tpu_grpo.rollout.stop_strings import StopStrings
 from tpu_grpo.rollout.stream import Demand, Engine
 from tpu_grpo.system import terminal
 from tpu_grpo.tasks.preparing import ReadyTask

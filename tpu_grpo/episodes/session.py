@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from tpu_grpo.episodes.continuation import Continuations, Conversation, check_shown, text_after
+from tpu_grpo.episodes.stop_strings import StopStrings
 from tpu_grpo.episodes.transcript import Limits, Transcript, Turn
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Message, StopReason, Task
 from tpu_grpo.rollout.requests import Sample
-from tpu_grpo.rollout.stop_strings import StopStrings
 from tpu_grpo.tasks.prompts import PromptBuilder
 
 

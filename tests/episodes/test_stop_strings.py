@@ -14,8 +14,8 @@ from tests.rollout.test_jax_stream import SAMPLING, groups, make
 from tests.scripted import environment
 from tpu_grpo import cli
 from tpu_grpo.episodes.session import Outcome
+from tpu_grpo.episodes.stop_strings import StopStrings
 from tpu_grpo.rollout.requests import Sample
-from tpu_grpo.rollout.stop_strings import StopStrings
 from tpu_grpo.rollout.stream import Demand
 
 PIECES = ["a", "b", "ab", "ba\n", "\n", "😀"]
