@@ -9,9 +9,9 @@ import numpy as np
 from benchmarks.scripted import GSM8K, REASONING, Lengths
 from benchmarks.workload import GROUP, make_workload
 from tpu_grpo.records import Trajectory
+from tpu_grpo.update.memory import ROW_TOKENS
 from tpu_grpo.update.pack_choice import row_sizes
 from tpu_grpo.update.packing import Rows, distinct_tokens, pack
-from tpu_grpo.update.row_settings import ROW_TOKENS
 
 SCRIPTS = {"gsm8k": (110, GSM8K), "reasoning": (200, Lengths(16 * REASONING.mean, REASONING.sigma, 16 * REASONING.cap))}
 """A prompt's tokens and its samples' lengths. The sampling benchmark shrinks the long ones 16 times."""

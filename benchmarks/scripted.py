@@ -1,6 +1,5 @@
 """The sampling benchmark's measurements: the trainer's own parts, on a tiny model whose lengths follow a script."""
 
-import contextlib
 import dataclasses
 import functools
 import heapq
@@ -21,7 +20,7 @@ from tpu_grpo.records import Task
 from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rewards.functions import RewardFunction
 from tpu_grpo.rollout.requests import Request, Sampling
-from tpu_grpo.rollout.stream import Demand
+from tpu_grpo.rollout.stream import Demand, Engine, Stream
 from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.stream import TaskStream
@@ -63,19 +62,17 @@ GSM8K = Lengths(250, 0.45, 768)
 REASONING = Lengths(3000, 0.8, 16_384).shrunk(16)
 
 
-@dataclasses.dataclass
-class WithLengths:
+class WithLengths(Engine):
     """A real engine whose requests each get their scripted length as a limit. The model has no stop token."""
 
-    engine: Any
-    lengths: Lengths
-    policy_version: int = 0
+    def __init__(self, engine: Engine, lengths: Lengths) -> None:
+        super().__init__(engine._context)
+        self._engine, self.lengths = engine, lengths
 
-    @contextlib.contextmanager
-    def stream(self, sampling: Sampling, demand: Demand) -> Iterator[Any]:
-        with self.engine.stream(sampling, demand) as stream:
-            stream.add = functools.partial(self._add, stream.add)
-            yield stream
+    def _new_stream(self, sampling: Sampling, demand: Demand) -> Stream:
+        stream = self._engine._new_stream(sampling, demand)
+        stream.add = functools.partial(self._add, stream.add)  # type: ignore[method-assign]
+        return stream
 
     def _add(self, add: Any, requests: Mapping[int, Request]) -> None:
         add({i: dataclasses.replace(each, max_tokens=self.lengths.of(each.seed)) for i, each in requests.items()})

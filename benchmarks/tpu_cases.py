@@ -25,9 +25,8 @@ from tpu_grpo.models.sharding import ceil_div
 from tpu_grpo.records import Trajectory
 from tpu_grpo.system.hardware import GIB, find_slice
 from tpu_grpo.trainer.loading import configured_model
-from tpu_grpo.update.memory import RowSettings
+from tpu_grpo.update.memory import RowSettings, choose_row_settings
 from tpu_grpo.update.packing import pack
-from tpu_grpo.update.row_settings import choose_row_settings
 
 SLICE = find_slice("v5e-8")
 SHIPPED = Path(__file__).parents[1] / "configs" / "v5e-8-qwen3-1.7b-gsm8k.yaml"

@@ -1,6 +1,5 @@
 """A tokenizer, an environment and an engine whose replies a test chooses."""
 
-import contextlib
 import time
 
 import numpy as np
@@ -8,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from tpu_grpo.rollout.requests import Sample
-from tpu_grpo.rollout.stream import Stream
+from tpu_grpo.rollout.stream import Engine, Stream
 
 EOS, AB = 0, 128
 PLAIN = "{% for m in messages %}{{ m.content }}{{ '<eos>' if m.role == 'assistant' }}{% endfor %}"
@@ -40,19 +39,18 @@ def environment(step, closed=None, start=""):
     return Env
 
 
-class Scripted:
+class Scripted(Engine):
     """`say(request, round)` gives a reply's text. A round is one `add` of requests, and `batches` lists them.
 
     With a `pace`, a reply takes an iteration of that many seconds for each token. Otherwise it ends at once.
     """
 
-    policy_version = 0
-
     def __init__(self, say, pace=None):
+        super().__init__(1 << 30)
         self.say, self.pace, self.batches, self.cancelled, self.iterations = say, pace, [], [], 0
 
-    def stream(self, sampling, demand):
-        return contextlib.closing(_ScriptedStream(self))
+    def _new_stream(self, sampling, demand):
+        return _ScriptedStream(self)
 
 
 class _ScriptedStream(Stream):

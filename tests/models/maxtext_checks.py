@@ -24,7 +24,7 @@ from tpu_grpo.system.hardware import find_slice
 from tpu_grpo.trainer import assembly
 from tpu_grpo.trainer.loading import load_inputs
 from tpu_grpo.update.packing import pack
-from tpu_grpo.update.working import working_weights
+from tpu_grpo.update.programs import working_weights
 
 
 def abstract_maxtext(settings, architecture, mesh, row_tokens):
@@ -44,7 +44,10 @@ def check_lowering(config):
     config = override(config, ["model.dtype=bfloat16", "train.row_tokens=1280"])
     # MaxText chooses its attention by the platform of the mesh's first device, and an abstract mesh has none.
     chips = property(lambda mesh: np.full(mesh.axis_sizes, mesh.abstract_device))
-    with mock.patch.object(build, "load_maxtext", abstract_maxtext), mock.patch.object(AbstractMesh, "devices", chips):
+    with (
+        mock.patch.object(assembly, "load_maxtext", abstract_maxtext),
+        mock.patch.object(AbstractMesh, "devices", chips),
+    ):
         kernels = lowering.lower(lowering.tpu_update(config, find_slice("v5e-8")).accumulate())
     assert any("fwd" in name for name in kernels) and any("dkv" in name for name in kernels), kernels
 

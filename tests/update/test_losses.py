@@ -1,3 +1,5 @@
+from typing import get_args
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -6,8 +8,8 @@ import pytest
 
 from tpu_grpo.config.schema import RL
 from tpu_grpo.records import Episode, Trajectory
-from tpu_grpo.update.losses import Objective, cispo, clipped_surrogate, kl_penalty
-from tpu_grpo.update.weights import episodes_to_compute, token_weights
+from tpu_grpo.update.losses import LOSSES, chosen_averaging, cispo, clipped_surrogate, kl_penalty, token_losses
+from tpu_grpo.update.minibatches import episodes_to_compute, token_weights
 
 
 def episode(length, stop_reason="stop"):
@@ -36,9 +38,13 @@ def test_cispo_keeps_a_gradient_past_its_cap():
     assert float(slope) == -10
 
 
-@pytest.mark.parametrize("loss", ["grpo", "dapo", "dr_grpo", "gspo", "cispo"])
+def test_the_schema_allows_just_the_losses_of_the_table():
+    assert set(get_args(RL.model_fields["loss"].annotation)) == LOSSES.keys()
+
+
+@pytest.mark.parametrize("loss", LOSSES)
 def test_shapes(loss):
-    values, statistics = Objective(loss, kl_weight=0.1).token_losses(*jnp.zeros((6, 3, 5)))
+    values, statistics = token_losses(RL(loss=loss, kl_weight=0.1), *jnp.zeros((6, 3, 5)))
     chex.assert_shape([values, statistics["kl"], statistics["clip_fraction"]], (3, 5))
     chex.assert_type(values, jnp.float32)
 
@@ -50,13 +56,13 @@ def test_annotated_shapes_are_checked_while_tests_run():
 
 @pytest.mark.parametrize(("loss", "expected"), [("dapo", 1.0), ("cispo", 1.0), ("grpo", 2.0), ("dr_grpo", 4 / 20)])
 def test_one_token_of_loss_4_and_three_of_loss_0(loss, expected):
-    weights = token_weights([[episode(1), episode(3)]], RL(loss=loss).chosen_averaging, 10, False)
+    weights = token_weights([[episode(1), episode(3)]], chosen_averaging(RL(loss=loss)), 10, False)
     assert weights @ [4, 0] == pytest.approx(expected)
 
 
 def test_the_mean_by_prompt_weighs_groups_alike_and_the_tokens_within_one():
     groups = [[episode(1), episode(3)], [episode(5), episode(5)], [episode(6, "length")] * 2]
-    averaging = RL(loss="grpo", averaging="prompt").chosen_averaging
+    averaging = chosen_averaging(RL(loss="grpo", averaging="prompt"))
     assert token_weights(groups, averaging, 6, True).tolist() == [1 / 8, 1 / 8, 1 / 20, 1 / 20, 0, 0]
 
 

@@ -23,9 +23,9 @@ from tpu_grpo import load_model
 from tpu_grpo.config.schema import RL
 from tpu_grpo.models import decoder, lora
 from tpu_grpo.models.decoder import Decoder, flatten
+from tpu_grpo.update.programs import working_shapes, working_weights
 from tpu_grpo.update.scoring import HEAD, Scorer
 from tpu_grpo.update.updater import Updater
-from tpu_grpo.update.working import working_shapes, working_weights
 
 LOSS = RL(importance_cap=None)
 

@@ -247,21 +247,6 @@ class RL(Section):
     mask_truncated: bool = False
     max_logprob_gap: Positive | None = None
 
-    @property
-    def chosen_averaging(self) -> str:
-        """`averaging`, or else the loss's own."""
-        own = {"grpo": "episode", "gspo": "episode", "dapo": "token", "cispo": "token", "dr_grpo": "constant"}
-        return self.averaging or own[self.loss]
-
-    @property
-    def chosen_scale(self) -> str:
-        """`advantage_scale`, or else the one that goes with the other settings."""
-        if self.advantage_scale:
-            return self.advantage_scale
-        if self.loss == "dr_grpo":
-            return "none"
-        return "batch" if self.normalize_each_reward else "group"
-
 
 class Train(Section):
     """`train`: the length of the run, the batch and the optimiser."""

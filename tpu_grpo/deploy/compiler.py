@@ -4,7 +4,6 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ import optax
 from flax import nnx
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from tpu_grpo.config.schema import Config
 from tpu_grpo.errors import MissingExtra, RunError
@@ -24,13 +24,11 @@ from tpu_grpo.system.hardware import Slice
 from tpu_grpo.trainer import assembly
 from tpu_grpo.update.optimizer import adamw
 from tpu_grpo.update.packing import Rows
-from tpu_grpo.update.programs import Programs
+from tpu_grpo.update.programs import Programs, working_shapes
 from tpu_grpo.update.scoring import Terms
-from tpu_grpo.update.updater import objective_of
-from tpu_grpo.update.working import working_shapes
 
 
-def slice_devices(target: Slice) -> Sequence[Any]:
+def slice_devices(target: Slice) -> Sequence[jax.Device]:
     """Stand-ins for the slice's chips: programs compile for them, and cannot run."""
     if not extras.has_libtpu():
         raise MissingExtra(f"The TPU compiler needs x86-64 Linux and libtpu:\n  {extras.libtpu_command()}")
@@ -58,7 +56,7 @@ class AbstractUpdate:
         self.params = nnx.as_pure(nnx.state(model, trained))
         self.frozen = flatten(nnx.state(model, nnx.All(nnx.Param, nnx.Not(trained))))
 
-        def shaped(shape: tuple[int, ...], dtype: Any, *axes: str) -> jax.ShapeDtypeStruct:
+        def shaped(shape: tuple[int, ...], dtype: DTypeLike, *axes: str) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec(*axes)))
 
         tx = adamw(config.train)
@@ -70,7 +68,7 @@ class AbstractUpdate:
             transform_non_params=lambda x: shaped(x.shape, x.dtype),
         )
         scorer = assembly.scorer(config, model, mesh)
-        self._programs = Programs(scorer, objective_of(config.rl), tx, self.params, self.opt_state)
+        self._programs = Programs(scorer, config.rl, tx, self.params, self.opt_state)
         stored = flatten(self.params) | self.frozen
         self._weights = working_shapes(scorer, stored)
         self.copies = [x for name, x in self._weights.items() if name not in stored]
@@ -100,7 +98,7 @@ def slice_update(config: Config, architecture: Architecture, target: Slice) -> A
     return AbstractUpdate(config, architecture, assembly.meshes(config, devices)[0])
 
 
-def bytes_a_chip(tree: Any) -> int:
+def bytes_a_chip(tree: object) -> int:
     """What one chip holds of these sharded arrays."""
     sizes = (jnp.dtype(x.dtype).itemsize * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(tree))
     return sum(sizes)

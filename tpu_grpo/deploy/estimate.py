@@ -8,8 +8,14 @@ from tpu_grpo.models.architecture import Architecture
 from tpu_grpo.rollout.jax.shapes import Shapes
 from tpu_grpo.rollout.stream import Demand
 from tpu_grpo.system.hardware import Slice
-from tpu_grpo.update.memory import RowSettings, UpdateMemory, bytes_a_number, count_weights, update_memory
-from tpu_grpo.update.row_settings import choose_row_settings
+from tpu_grpo.update.memory import (
+    RowSettings,
+    UpdateMemory,
+    bytes_a_number,
+    choose_row_settings,
+    count_weights,
+    update_memory,
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,18 +1,18 @@
 """Episodes in an environment with Tunix's `BaseEnv` interface."""
 
-import asyncio
 import copy
 import inspect
 import itertools
 import math
-import threading
 from collections.abc import Callable, Mapping
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 from tpu_grpo.episodes.observations import is_message, measures, to_messages, with_opening
 from tpu_grpo.episodes.session import EpisodeFailed, Outcome, Session
 from tpu_grpo.errors import InputError
+from tpu_grpo.protocols import Fields, UserFunction
 from tpu_grpo.records import Task
+from tpu_grpo.system.time_limit import EventLoop
 from tpu_grpo.tasks.thinking import after_thinking
 
 
@@ -24,9 +24,9 @@ class EnvironmentPlayer:
 
     def __init__(
         self,
-        environment: Callable[..., Any],
-        args: Mapping[str, Any],
-        parser: Callable[[str], Any] | None,
+        environment: UserFunction,
+        args: Mapping[str, object],
+        parser: Callable[[str], object] | None,
         max_turns: int | None,
         marks_thinking: bool = False,
     ) -> None:
@@ -35,16 +35,16 @@ class EnvironmentPlayer:
 
     def play(self, session: Session) -> Outcome:
         """Plays until the environment is done, or the turns or the tokens run out."""
-        waiter = _Waiter()
-        session.on_end(waiter.close)
+        loop = EventLoop(in_background=True)
+        session.on_end(loop.close)
         record = task_record(session.task)
         columns = set(record)
         env = self._environment(**{self._task_keyword: record}, **self._args)
         if hasattr(env, "close"):
-            session.on_end(lambda: waiter.result(env.close()))
-        observation, info = _reset(waiter.result(env.reset()))
+            session.on_end(lambda: loop.resolve(env.close()))
+        observation, info = _reset(loop.resolve(env.reset()))
         measured = measures(info)
-        tools = waiter.result(env.tool_schemas()) if hasattr(env, "tool_schemas") else ()
+        tools = loop.resolve(env.tool_schemas()) if hasattr(env, "tool_schemas") else ()
         tools = tools or session.prompts.tools(session.task)
         opening = with_opening(session.prompts.messages(session.task), to_messages(observation, columns))
         reply = session.answer(opening, tools=tools)
@@ -58,7 +58,7 @@ class EnvironmentPlayer:
             except ValueError as error:
                 observation, done, unparsable = str(error), False, unparsable + 1
             else:
-                observation, reward, done, info = _step(waiter.result(env.step(action)))
+                observation, reward, done, info = _step(loop.resolve(env.step(action)))
                 measured |= measures(info)
                 total += _number(reward)
             if done or turn == self._max_turns:
@@ -67,7 +67,7 @@ class EnvironmentPlayer:
             if not reply.tokens:
                 break
         if getattr(env, "final_reward_fn", None):
-            verdict = waiter.result(env.final_reward_fn())
+            verdict = loop.resolve(env.final_reward_fn())
             if verdict is None:
                 raise EpisodeFailed("its final_reward_fn returned None")
             total += _number(verdict)
@@ -81,38 +81,13 @@ class EnvironmentPlayer:
         return f"<think>{text}" if opened and not after_thinking(text, starts_in_thinking=True) else text
 
 
-class _Waiter:
-    """One event loop for all of an episode's coroutines, since a connection belongs to the loop that opened it."""
-
-    def __init__(self) -> None:
-        self._loop: asyncio.AbstractEventLoop | None = None
-
-    def result(self, value: Any) -> Any:
-        if not inspect.iscoroutine(value):
-            return value
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            # On a thread of its own, so that `close` can run while a `step` hangs.
-            threading.Thread(target=self._serve, args=(self._loop,), daemon=True).start()
-        return asyncio.run_coroutine_threadsafe(value, self._loop).result()
-
-    def close(self) -> None:
-        if self._loop:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-
-    @staticmethod
-    def _serve(loop: asyncio.AbstractEventLoop) -> None:
-        with asyncio.Runner(loop_factory=lambda: loop):  # cancels what is left, and closes the loop
-            loop.run_forever()
-
-
-def task_record(task: Task) -> dict[str, Any]:
+def task_record(task: Task) -> Fields:
     """The task as the user's code gets it: a copy of its columns, with its id, messages and question."""
     added = {"id": task.id, "messages": task.messages, "prompt": task.question, "question": task.question}
     return copy.deepcopy(task.columns | added)
 
 
-def _task_keyword(environment: Callable[..., Any], args: Mapping[str, Any]) -> str:
+def _task_keyword(environment: UserFunction, args: Mapping[str, object]) -> str:
     """`task`, unless the first parameter must be given and has another name, as in Tunix's TaskEnvironment."""
     signature = inspect.signature(environment)
     first = next(iter(signature.parameters.values()), None)
@@ -126,7 +101,7 @@ def _task_keyword(environment: Callable[..., Any], args: Mapping[str, Any]) -> s
     return keyword
 
 
-def _reset(result: Any) -> tuple[Any, Any]:
+def _reset(result: object) -> tuple[object, object]:
     """`reset` returns (observation, info), or the observation alone."""
     match result:
         case (observation, dict() | None as info) if not (is_message(observation) and is_message(info)):
@@ -134,14 +109,14 @@ def _reset(result: Any) -> tuple[Any, Any]:
     return result, None
 
 
-def _step(result: Any) -> tuple[Any, Any, bool, Any]:
+def _step(result: object) -> tuple[object, object, bool, object]:
     if not isinstance(result, tuple | list) or len(result) not in (4, 5):
         raise EpisodeFailed(f"its step returned {result!r:.80}, not (observation, reward, done, info)")
     # Gymnasium splits `done` into `terminated` and `truncated`.
     return result[0], result[1], any(result[2:-1]), result[-1]
 
 
-def _number(reward: Any) -> float:
+def _number(reward: object) -> float:
     if reward is None:
         return 0.0
     if not isinstance(reward, SupportsFloat) or not math.isfinite(reward):

@@ -17,7 +17,7 @@ from tpu_grpo.rewards.functions import RewardFunction
 from tpu_grpo.rewards.keywords import Keywords
 from tpu_grpo.rewards.styles import STYLES, Completion, RewardBatch, RunState
 from tpu_grpo.system import terminal
-from tpu_grpo.system.time_limit import Runner, TimeLimitReached
+from tpu_grpo.system.time_limit import EventLoop, TimeLimitReached, call_within
 from tpu_grpo.system.user_code import describe_exception
 
 type _Samples = Sequence[Completion]
@@ -56,7 +56,7 @@ class RewardCaller:
         self._rewards = tuple(rewards)
         self._timeout = None if timeout == math.inf else timeout
         self.run = run or RunState()
-        self._runner = Runner()
+        self._loop = EventLoop()
         self._retries = 0
         self.keywords = Keywords(self._rewards)
 
@@ -96,7 +96,7 @@ class RewardCaller:
 
     def close(self) -> None:
         """Ends the event loop of the async functions."""
-        self._runner.close()
+        self._loop.close()
 
     def _combine(self, parts: dict[str, float | None]) -> Score:
         pairs = [(reward.weight, parts[reward.name]) for reward in self._rewards]
@@ -162,12 +162,12 @@ class RewardCaller:
             try:
                 if one_by_one:
                     return self._call_for_each(reward, keywords, len(samples))
-                result = self._runner.resolve(reward.function(**keywords, **reward.args))
+                result = self._loop.resolve(reward.function(**keywords, **reward.args))
                 return list(result) if isinstance(result, Iterator) else result
             except (Exception, SystemExit, asyncio.CancelledError) as error:  # The user's code.
                 raise _CallFailed(f"raised {describe_exception(error, reward.function)}") from error
 
-        result = self._runner.call(run, seconds, self._too_slow(reward, samples))
+        result = call_within(seconds, run, self._too_slow(reward, samples))
         if one_by_one:
             if any(isinstance(each, Mapping) and "score" not in each for each in result):
                 raise _CallFailed("returned a dict without the key 'score'")
@@ -185,7 +185,7 @@ class RewardCaller:
         """The calls of an async function run at the same time."""
         calls = [{key: values[index] for key, values in keywords.items()} for index in range(count)]
         started = [reward.function(**call, **reward.args) for call in calls]
-        return self._runner.resolve(_gathered(started)) if any(map(inspect.isawaitable, started)) else started
+        return self._loop.resolve(_gathered(started)) if any(map(inspect.isawaitable, started)) else started
 
     def _find_failure(
         self, reward: RewardFunction, samples: _Samples, failure: _CallFailed

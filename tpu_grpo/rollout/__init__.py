@@ -1,1 +1,1 @@
-"""Sampling: the JAX and vLLM engines behind one interface, and grammars."""
+"""Sampling: requests, streams and grammars, over the two engines and their adapter for Tunix."""

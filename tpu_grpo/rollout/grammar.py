@@ -3,13 +3,13 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
 from tpu_grpo.errors import InputError, RunError
+from tpu_grpo.protocols import Tokenizer
 
 type Bitmask = NDArray[np.uint32]
 """Bit `t % 32` of word `t // 32` says whether token t is allowed."""
@@ -20,12 +20,12 @@ class Grammar:
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: Tokenizer,
         vocab_size: int,
         stop_ids: Iterable[int],
         *,
         regex: str | None = None,
-        json_schema: Mapping[str, Any] | None = None,
+        json_schema: Mapping[str, object] | None = None,
     ) -> None:
         from llguidance.hf import from_tokenizer  # imports Transformers, which takes seconds
 

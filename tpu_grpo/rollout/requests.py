@@ -1,6 +1,6 @@
 """What a sampler is asked for, and what it hands back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,15 +62,3 @@ class Sample:
         """The ids without the stop token."""
         tokens = self.tokens[:-1] if self.has_stop_token else self.tokens
         return tokens.tolist()
-
-
-def check_requests(requests: Mapping[int, Request], context: int) -> None:
-    """Raises ValueError for a request that is empty, or that could outgrow `context` tokens."""
-    for number, request in requests.items():
-        if not len(request.prompt) or request.max_tokens < 1:
-            raise ValueError(f"Request {number} needs a prompt and a limit of at least one token.")
-        if len(request.prompt) + request.max_tokens > context:
-            raise ValueError(
-                f"Request {number} has {len(request.prompt)} prompt tokens and asks for {request.max_tokens} more, "
-                f"but the sampler holds {context}."
-            )

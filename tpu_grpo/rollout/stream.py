@@ -1,15 +1,15 @@
 """The one way to sample: a stream takes requests at any time, and hands back each sample as it ends."""
 
 import abc
+import contextlib
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
-from tpu_grpo.rollout.requests import Request, Sample, Sampling, check_requests
+from tpu_grpo.errors import RunError
+from tpu_grpo.rollout.requests import Request, Sample, Sampling
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Stream(abc.ABC):
 
     def add(self, requests: Mapping[int, Request]) -> None:
         """Queues the requests, in order. If one is empty or could outgrow the context, none is queued."""
-        check_requests(requests, self._context)
+        _check_requests(requests, self._context)
         self._add(requests)
         self.pending.update(requests)
 
@@ -109,10 +109,58 @@ class Stream(abc.ABC):
     def _cancel(self, numbers: Collection[int]) -> None: ...
 
 
-class Engine(Protocol):
-    """All that episodes need of a sampler. `policy_version` counts its weight syncs."""
+class Engine(abc.ABC):
+    """A sampler, which opens streams on its present weights. A subclass changes those inside `_syncing`."""
 
-    policy_version: int
+    def __init__(self, context: int) -> None:
+        self._context = context
+        self._streams: set[Stream] = set()
+        self.policy_version = 0
+        """How many weight syncs there have been."""
 
-    def stream(self, sampling: Sampling, demand: Demand) -> AbstractContextManager[Stream]:
-        """A stream that closes with the block."""
+    @contextlib.contextmanager
+    def stream(self, sampling: Sampling, demand: Demand) -> Iterator[Stream]:
+        """A stream that closes with the block. Until then, a weight sync is an error."""
+        with contextlib.closing(self._new_stream(sampling, demand)) as stream:
+            self._streams.add(stream)
+            try:
+                yield stream
+            finally:
+                self._streams.remove(stream)
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        """One sample for each request, in the order of the requests."""
+        if not requests:
+            return []
+        numbered = dict(enumerate(requests))
+        _check_requests(numbered, self._context)  # before a stream makes room for them
+        with self.stream(sampling, Demand.of(requests)) as stream:
+            stream.add(numbered)
+            samples = stream.drain()
+        return [samples[number] for number in numbered]
+
+    @abc.abstractmethod
+    def _new_stream(self, sampling: Sampling, demand: Demand) -> Stream: ...
+
+    @contextlib.contextmanager
+    def _syncing(self) -> Iterator[None]:
+        self._refuse_while_sampling()
+        yield
+        self.policy_version += 1
+
+    def _refuse_while_sampling(self) -> None:
+        """A live request would go on under other weights, from KV that is stale or gone."""
+        if self._streams:
+            raise RunError("The sampler's weights cannot change while it is sampling. Let its requests end first.")
+
+
+def _check_requests(requests: Mapping[int, Request], context: int) -> None:
+    """Raises ValueError for a request that is empty, or that could outgrow `context` tokens."""
+    for number, request in requests.items():
+        if not len(request.prompt) or request.max_tokens < 1:
+            raise ValueError(f"Request {number} needs a prompt and a limit of at least one token.")
+        if len(request.prompt) + request.max_tokens > context:
+            raise ValueError(
+                f"Request {number} has {len(request.prompt)} prompt tokens and asks for {request.max_tokens} more, "
+                f"but the sampler holds {context}."
+            )

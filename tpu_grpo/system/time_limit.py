@@ -30,7 +30,7 @@ class TimeLimitReached(KeyboardInterrupt):
 class _DaemonExecutor(ThreadPoolExecutor):
     """Python joins a pool's threads at exit, so one hung call in an ordinary pool would block the exit."""
 
-    def submit[T](self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+    def submit[T](self, fn: Callable[..., T], /, *args: object, **kwargs: object) -> Future[T]:
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
 
@@ -44,21 +44,30 @@ class _DaemonExecutor(ThreadPoolExecutor):
         return future
 
 
-class Runner:
-    """Calls functions. Async ones share one event loop, so that their clients can keep connections."""
+class EventLoop:
+    """Runs a user's coroutines on one loop, since a connection belongs to the loop that opened it.
 
-    def __init__(self) -> None:
+    The loop runs on the caller's thread while that waits. One `in_background` has a thread of its own, so it also keeps
+    connections alive between calls, and takes a call while another hangs.
+    """
+
+    def __init__(self, *, in_background: bool = False) -> None:
+        self._in_background = in_background
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def resolve(self, result: Any) -> Any:
-        """Wait for the result if it is awaitable. For use inside `call`."""
+    def resolve(self, result: object) -> Any:
+        """Waits for the result, if it is awaitable."""
         if not inspect.isawaitable(result):
             return result
-        # A loop that is still running belongs to an abandoned thread.
-        if self._loop is None or self._loop.is_running():
+        # Unless it is in the background, a loop that is still running belongs to an abandoned thread.
+        if self._loop is None or (self._loop.is_running() and not self._in_background):
             self._loop = asyncio.new_event_loop()
             self._loop.set_default_executor(_DaemonExecutor())
+            if self._in_background:
+                _DaemonExecutor().submit(_serve, self._loop)
         loop = self._loop
+        if self._in_background:
+            return asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, None), loop).result()
         try:
             return loop.run_until_complete(result)
         except BaseException:
@@ -68,33 +77,32 @@ class Runner:
                 task.cancel()
             raise
 
-    def call[T](self, function: Callable[[], T], seconds: float | None, last_words: str) -> T:
-        """Raise `TimeLimitReached` after `seconds`. If that is ignored, print `last_words` and exit."""
-        if threading.current_thread() is not threading.main_thread() or _inside_event_loop():
-            # Signals reach only the main thread, and event loops cannot nest, as in a notebook.
-            future = _DaemonExecutor().submit(function)
-            if not wait([future], seconds).done:
-                raise TimeLimitReached
-            return future.result()
-        return function() if seconds is None else _call_interruptibly(function, seconds, last_words)
-
     def close(self) -> None:
-        """Cancels what the async functions left running, and closes their loop."""
+        """Cancels what the coroutines left running, and closes the loop."""
         loop, self._loop = self._loop, None
-        if loop is None or loop.is_running():
-            return
+        if loop and self._in_background:
+            loop.call_soon_threadsafe(loop.stop)
+        elif loop and not loop.is_running():
+            loop.stop()
+            # A task that refuses to end is left behind on its daemon thread.
+            wait([_DaemonExecutor().submit(_serve, loop)], timeout=1)
 
-        def shut_down() -> None:
-            tasks = asyncio.all_tasks(loop)
-            if tasks:
-                for task in tasks:
-                    task.cancel()
-                loop.run_until_complete(asyncio.wait(tasks))
-            loop.run_until_complete(loop.shutdown_asyncgens())
-            loop.close()
 
-        # A task that refuses to end is left behind on its daemon thread.
-        wait([_DaemonExecutor().submit(shut_down)], timeout=1)
+def call_within[T](seconds: float | None, function: Callable[[], T], last_words: str) -> T:
+    """Raises `TimeLimitReached` after `seconds`. If that is ignored, it prints `last_words` and exits."""
+    if threading.current_thread() is not threading.main_thread() or _inside_event_loop():
+        # Signals reach only the main thread, and event loops cannot nest, as in a notebook.
+        future = _DaemonExecutor().submit(function)
+        if not wait([future], seconds).done:
+            raise TimeLimitReached
+        return future.result()
+    return function() if seconds is None else _call_interruptibly(function, seconds, last_words)
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    """Runs the loop until it is told to stop."""
+    with asyncio.Runner(loop_factory=lambda: loop):  # cancels what is left, and closes the loop
+        loop.run_forever()
 
 
 def _inside_event_loop() -> bool:

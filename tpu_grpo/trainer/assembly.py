@@ -29,9 +29,8 @@ from tpu_grpo.rollout.stream import Engine
 from tpu_grpo.system import hardware, quiet
 from tpu_grpo.trainer.loading import Inputs
 from tpu_grpo.update.maxtext_scoring import MaxTextScorer
-from tpu_grpo.update.memory import RowSettings
+from tpu_grpo.update.memory import RowSettings, choose_row_settings
 from tpu_grpo.update.optimizer import Schedule, adamw
-from tpu_grpo.update.row_settings import choose_row_settings
 from tpu_grpo.update.scoring import Scorer
 from tpu_grpo.update.updater import Updater
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tpu_grpo.config.schema import RL, Data
 from tpu_grpo.models.source import export_record
 from tpu_grpo.system import terminal
+from tpu_grpo.update.losses import LOSSES
 
 _BEYOND_AN_EPISODES_RATIO = 0.1
 
@@ -14,16 +15,16 @@ def warn_of_idle_settings(rl: RL, minibatches: int) -> None:
     for key in ("max_draw_factor", "dynamic_sampling_reward"):
         if getattr(rl, key) != getattr(RL(), key) and not rl.dynamic_sampling:
             terminal.warn(f"rl.{key} changes nothing without rl.dynamic_sampling=true.")
-    if rl.loss == "gspo" and max(rl.clip_low, rl.clip_high) >= _BEYOND_AN_EPISODES_RATIO:
+    loss = LOSSES[rl.loss]
+    if loss.by_episode and max(rl.clip_low, rl.clip_high) >= _BEYOND_AN_EPISODES_RATIO:
         terminal.warn(
-            f"Under rl.loss=gspo an episode's ratio stays too close to 1 to reach a clip of "
-            f"{max(rl.clip_low, rl.clip_high):g}. The paper uses rl.clip_low=3e-4 rl.clip_high=4e-4."
+            f"Under rl.loss={rl.loss} an episode's ratio stays too close to 1 to reach a clip of "
+            f"{max(rl.clip_low, rl.clip_high):g}. GSPO's paper uses rl.clip_low=3e-4 rl.clip_high=4e-4."
         )
     # All of these act on the ratio of the new policy to the old one.
     idle = [f"rl.{key}" for key in ("clip_low", "clip_high", "cispo_cap") if getattr(rl, key) != getattr(RL(), key)]
-    same_as = {"cispo": "dapo", "gspo": "grpo"}.get(rl.loss)
-    if same_as:
-        idle.append(f"rl.loss={rl.loss} in place of {same_as}")
+    if loss.same_at_ratio_1:
+        idle.append(f"rl.loss={rl.loss} in place of {loss.same_at_ratio_1}")
     if idle and rl.num_iterations == 1 and minibatches == 1:
         terminal.warn(
             f"With one update a batch the ratio is always 1, so the weights are the same with or without "

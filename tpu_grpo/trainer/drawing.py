@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import jax
 
 from tpu_grpo.config.schema import Config
-from tpu_grpo.episodes.collector import Collector, Seed
-from tpu_grpo.episodes.group_streams import GroupStream
+from tpu_grpo.episodes.collector import Collector, GroupStream, Seed
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Group
 from tpu_grpo.rewards.calling import RewardCaller

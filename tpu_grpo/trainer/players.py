@@ -1,15 +1,13 @@
 """From the `episode` section to what plays the episodes: an environment or an outside agent. No JAX."""
 
-from collections.abc import Callable
-from typing import Any
-
 from tpu_grpo.config.schema import Config, Episodes
 from tpu_grpo.episodes.actions import parse_action
 from tpu_grpo.episodes.environment import EnvironmentPlayer
 from tpu_grpo.episodes.session import Player
 from tpu_grpo.errors import InputError, RunError
+from tpu_grpo.protocols import UserFunction
 from tpu_grpo.system import credentials
-from tpu_grpo.system.time_limit import Runner, TimeLimitReached
+from tpu_grpo.system.time_limit import EventLoop, TimeLimitReached, call_within
 from tpu_grpo.system.user_code import describe_exception, load_callable
 
 
@@ -29,21 +27,21 @@ def check_health(settings: Episodes) -> None:
     spec = settings.health_check
     if not spec:
         return
-    function, runner = load_callable(spec, "episode.health_check"), Runner()
+    function, loop = load_callable(spec, "episode.health_check"), EventLoop()
     slow = f"The health check {spec} took longer than episode.timeout ({settings.timeout:g} s)."
     try:
-        healthy = runner.call(lambda: runner.resolve(function()), settings.timeout, slow)
+        healthy = call_within(settings.timeout, lambda: loop.resolve(function()), slow)
     except TimeLimitReached:
         raise RunError(slow) from None
     except Exception as error:  # The user's code.
         raise RunError(f"The health check raised {describe_exception(error, function)}.") from error
     finally:
-        runner.close()
+        loop.close()
     if healthy is not None and not healthy:
         raise RunError(f"The health check {spec} returned {healthy!r:.60}.")
 
 
-def _environment_class(spec: str) -> Callable[..., Any]:
+def _environment_class(spec: str) -> UserFunction:
     if spec != "openenv":
         return load_callable(spec, "episode.environment", classes=True)
     try:

@@ -1,28 +1,26 @@
 """Logprobs of given completions, through the packed path that training uses."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from flax import nnx
 
 from tpu_grpo.config.schema import ROW_MULTIPLE
 from tpu_grpo.models import sharding
-from tpu_grpo.models.decoder import Decoder, Params, flatten
+from tpu_grpo.models.decoder import Decoder, flatten
 from tpu_grpo.models.loading import architecture_of
 from tpu_grpo.records import Trajectory
 from tpu_grpo.rollout.tunix.padding import length_mask, pad_logprobs
-from tpu_grpo.update.packing import Rows, pack
+from tpu_grpo.update.packing import pack
+from tpu_grpo.update.programs import logprob_function, working_weights
 from tpu_grpo.update.scoring import Scorer
-from tpu_grpo.update.working import working_weights
 
 
 def completion_logprobs(
-    model: Any,
+    model: nnx.Module,
     prompts: Sequence[Sequence[int]],
     completions: Sequence[Sequence[int]],
     temperature: float = 1.0,
@@ -57,9 +55,3 @@ def completion_logprobs(
         for index in np.unique(rows.episode[rows.episode >= 0]):
             values[index] = logp[rows.episode == index]
     return jnp.asarray(pad_logprobs(values, length_mask([len(completion) for completion in completions])))
-
-
-@functools.lru_cache(maxsize=16)
-def logprob_function(scorer: Scorer) -> Callable[[Params, Rows[jax.Array]], jax.Array]:
-    """It reads working weights. Its result is replicated, so that every host can read it."""
-    return scorer.jit(scorer.logprobs, out_shardings=NamedSharding(scorer.decoder.mesh, PartitionSpec()))

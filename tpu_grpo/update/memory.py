@@ -1,12 +1,22 @@
-"""What the update holds on each chip, by arithmetic. No JAX."""
+"""What the update holds on each chip, by arithmetic, and the row size and remat that therefore fit. No JAX."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tpu_grpo.config.schema import Config
+from tpu_grpo.config.schema import ROW_MULTIPLE, Config
 from tpu_grpo.models import pieces
 from tpu_grpo.models.architecture import Architecture
+from tpu_grpo.system.hardware import GIB, Chip
+
+ROW_TOKENS = 2048
+"""The usual row size."""
+
+_SHARDED_ROW_TOKENS = 4096  # each micro-batch gathers all the weights, so longer rows send less a token
+_LONG_ROW_MULTIPLE = 512  # the largest block of the TPU's attention kernel, and its fastest
+_ACTIVATIONS_MARGIN = 1.15  # their arithmetic has been up to 13% below the compiler's figure
+_SPARE_BYTES = GIB
 
 
 class RowSettings(NamedTuple):
@@ -101,3 +111,31 @@ def _activations(config: Config, a: Architecture, rows: RowSettings, chips: int)
     mask = 4 * 512 * 4 * tokens  # four blocks for each 512 tokens, as 32-bit numbers
     chunk = pieces.chunk_size(tokens, pieces.CHUNK_TOKENS) * (a.vocab_size * 2 + chips * a.embed_dim * 6) // tp
     return lasting + (layer + gathered) * size + mask + chunk
+
+
+def choose_row_settings(config: Config, architecture: Architecture, chips: int, chip: Chip) -> RowSettings:
+    """The fastest settings that fit an actor on these chips with room to spare, or else those that take the least."""
+    shards = chips // config.mesh.tp
+    usual = _row_tokens(config, shards, ROW_TOKENS)
+    if config.model.remat is True:
+        return RowSettings(usual, remat=True)
+    # The arithmetic is for our own decoder, so it cannot promise MaxText's the room for longer rows.
+    longer = _row_tokens(config, shards, _SHARDED_ROW_TOKENS) if shards > 1 and not config.model.maxtext else usual
+    for rows in (RowSettings(longer, remat=False), RowSettings(usual, remat=False)):
+        memory = update_memory(config, architecture, rows, chips)
+        at_worst = dataclasses.replace(memory, activations=int(memory.activations * _ACTIVATIONS_MARGIN))
+        if at_worst.update_peak + _SPARE_BYTES <= chip.hbm_bytes:
+            return rows
+    return RowSettings(usual, remat=config.model.remat is None)
+
+
+def _row_tokens(config: Config, shards: int, wanted: int) -> int:
+    """The configured size, or else `wanted`, or less if a mini-batch is smaller. It always holds one episode."""
+    rollout, configured = config.rollout, config.train.row_tokens
+    if configured and configured >= rollout.total_tokens:
+        return configured
+    group = rollout.max_prompt_tokens + config.rl.num_generations * rollout.max_completion_tokens
+    groups = math.ceil(config.train.prompts_per_step / config.train.minibatches)
+    size = max(rollout.total_tokens, configured or min(wanted, groups * group / shards))
+    multiple = _LONG_ROW_MULTIPLE if size > ROW_TOKENS else ROW_MULTIPLE
+    return math.ceil(size / multiple) * multiple

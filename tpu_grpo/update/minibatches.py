@@ -1,4 +1,4 @@
-"""How a step's groups are divided among its optimiser steps, and how those steps' metrics are joined. Host code."""
+"""A step's mini-batches: which groups each has, what their tokens weigh, and what is measured on them. Host code."""
 
 import dataclasses
 import math
@@ -7,9 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tpu_grpo.records import Trajectory
+from tpu_grpo.errors import RunError
+from tpu_grpo.records import Episode, Trajectory
 from tpu_grpo.update.packing import Rows
 from tpu_grpo.update.scoring import Terms
+
+GAP_LIMITS = {"float32": 2e-3, "bfloat16": 0.08}
+"""Nats a token, on average. Rounding stays well below these; a wrong mask or RoPE base goes above."""
 
 
 @dataclasses.dataclass
@@ -61,3 +65,53 @@ def joined_metrics(batch: Batch, passes: Sequence[Sequence[dict[str, float]]]) -
         else:  # a mean over tokens
             metrics[key] = float(means @ (tokens / tokens.sum()))
     return metrics
+
+
+def token_weights(
+    groups: Sequence[Sequence[Episode]], averaging: str, max_completion_tokens: int, mask_truncated: bool
+) -> NDArray[np.float64]:
+    """The weight of one sampled token of each episode, group after group.
+
+    A masked episode leaves the denominators too.
+    """
+    lengths = np.array([[0 if mask_truncated and e.truncated else e.num_sampled for e in group] for group in groups])
+    counted = lengths > 0
+    denominator = {
+        "token": lengths.sum(),
+        "episode": counted.sum() * lengths,
+        "prompt": counted.any(axis=1).sum() * lengths.sum(axis=1, keepdims=True),
+        "constant": counted.sum() * max_completion_tokens,
+    }[averaging]
+    return np.where(counted, 1 / np.maximum(denominator, 1), 0.0).ravel()
+
+
+def episodes_to_compute(
+    needed: NDArray[np.bool_], has_tokens: NDArray[np.bool_], num_generations: int
+) -> NDArray[np.intp]:
+    """The needed episodes, and at least one whole group, so that every step measures the logprob gap."""
+    groups = needed.reshape(-1, num_generations).copy()
+    # The group with the most needed episodes costs least to complete. One with no tokens measures nothing.
+    measurable = has_tokens.reshape(groups.shape).any(axis=1)
+    merit = groups.sum(axis=1) + np.where(measurable, 1, 0)
+    groups[merit.argmax()] = True
+    return np.flatnonzero(groups)
+
+
+def check_gap(minibatches: Sequence[MiniBatch], limit: float) -> dict[str, float]:
+    """The gap's metrics, over mini-batches that hold their old logprobs. A mean above `limit` stops the run."""
+    logp = np.concatenate([part.scored([terms.old_logp for terms in part.terms]) for part in minibatches])
+    sampler_logp = np.concatenate([part.scored([rows.sampler_logp for rows in part.rows]) for part in minibatches])
+    gap = np.abs(logp - sampler_logp)
+    if not gap.mean() <= limit:
+        raise RunError(
+            f"The sampler and the trainer disagree by {gap.mean():.3g} nats a token on average (largest "
+            f"{gap.max():.3g}, over {gap.size} tokens); the limit is {limit:g}. No update was "
+            "applied. Likely causes: the sampler has stale or unmapped weights; it uses another "
+            "temperature, top-k or top-p; the two read the model's config (RoPE, dtype) differently; or, "
+            "if the gap is nan, the weights have diverged. To accept the gap, raise rl.max_logprob_gap."
+        )
+    return {
+        "logprob_gap/mean": float(gap.mean()),
+        "logprob_gap/max": float(gap.max()),
+        "logprob_gap/tokens": gap.size,
+    }

@@ -1,7 +1,6 @@
 """AdamW, and its learning rate over a run."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +46,7 @@ class Schedule:
         final = train.final_learning_rate / train.learning_rate
         return final + (1 - final) * left
 
-    def warmed_up_rate(self, opt_state: Any) -> float:
+    def warmed_up_rate(self, opt_state: optax.OptState) -> float:
         """The rate of the next update of `adamw`, before the factor."""
         (_, count), *_ = optax.tree.get_all_with_path(opt_state, "count")
         return self._train.learning_rate * float(_warm_up(self._train, int(count)))

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 
 from tpu_grpo.records import Trajectory, common_prefix
 from tpu_grpo.rollout.grammar import Grammar
-from tpu_grpo.update.forest import Forest, Members, row_need
-from tpu_grpo.update.pack_choice import choose_rows
+from tpu_grpo.update.pack_choice import Forest, Members, choose_rows, row_need
 
 _NO_TOKENS: NDArray[np.int32] = np.empty(0, np.int32)
 

@@ -1,6 +1,7 @@
 """Logprobs and gradients of packed rows. Device code."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -8,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from tpu_grpo.config.schema import RL
 from tpu_grpo.models.attention.tree import tree_attention
 from tpu_grpo.models.decoder import EMBEDDING, FINAL_NORM, Decoder, Params, stack_layers
 from tpu_grpo.models.pieces import chunk_size
 from tpu_grpo.models.sharding import FSDP, ceil_div, constrain, pad_to_multiple, platform
 from tpu_grpo.update.head import Head
-from tpu_grpo.update.losses import Objective
+from tpu_grpo.update.losses import LOSSES, token_losses
 from tpu_grpo.update.pack_choice import row_sizes
 from tpu_grpo.update.packing import Rows
 
@@ -37,7 +39,7 @@ class Terms[A](NamedTuple):
 class Scorer:
     """Runs the model over packed rows, without ever holding the logits of a whole row.
 
-    It reads working weights, which are those `as_stored` and those `rearranged`. See working.py.
+    It reads working weights, which are those `as_stored` and those `rearranged`. See programs.py.
     """
 
     decoder: Decoder
@@ -52,11 +54,11 @@ class Scorer:
         """The sizes that this model's rows may have, largest first."""
         return row_sizes(row_tokens)
 
-    def precision(self) -> Any:
+    def _precision(self) -> AbstractContextManager[None]:
         """Splash attention takes the ambient precision, and does not compile in bfloat16 at the highest."""
         return jax.default_matmul_precision("highest" if self.decoder.architecture.dtype == "float32" else "default")
 
-    def jit(self, function: Callable, **options: Any) -> Any:
+    def jit(self, function: Callable, **options: Any) -> jax.stages.Wrapped:
         """`jax.jit` for a function that runs the model, with the settings that its platform's compiler needs."""
         on_tpu = platform(self.decoder.mesh) == "tpu"
         return jax.jit(function, compiler_options=_WHOLE_PRODUCTS if on_tpu else None, **options)
@@ -74,53 +76,56 @@ class Scorer:
 
     def logprobs(self, weights: Params, rows: Rows[Array]) -> Float[Array, "rows tokens"]:
         """Each scored token's logprob at this temperature, and 0 past the end of a row's list."""
-        with self.precision():
+        with self._precision():
             return self._all_logprobs(self._states(weights, rows), weights[HEAD], rows)
 
     def add_gradient(
-        self, total: Params, weights: Params, rows: Rows[Array], terms: Terms[Array], first: Array, objective: Objective
+        self, total: Params, weights: Params, rows: Rows[Array], terms: Terms[Array], first: Array, rl: RL
     ) -> tuple[Params, dict[str, Array]]:
         """`total` plus the weighted loss's gradient, and each scored token's `logp`, `loss` and statistics.
 
         `total` names the weights that train. In a step's `first` pass the old policy is this one, so it needs no
         pass of its own. Each chunk of logits is differentiated as soon as it is made: none is kept or made twice.
         """
-        trained = {name: weights[name] for name in total if name != HEAD}
-        states, pull_back = jax.vjp(lambda trained: self._states(weights | trained, rows), trained)
-        head, chunks = self._head, _Chunks(self, rows)
-        sequence_log_ratio = jnp.zeros(rows.target.shape)
-        if objective.loss == "gspo":
-            sequence_log_ratio = jax.lax.cond(
-                first,
-                lambda: sequence_log_ratio,
-                lambda: _episode_means(self._all_logprobs(states, weights[HEAD], rows) - terms.old_logp, rows.episode),
-            )
+        with self._precision():
+            trained = {name: weights[name] for name in total if name != HEAD}
+            states, pull_back = jax.vjp(lambda trained: self._states(weights | trained, rows), trained)
+            head, chunks = self._head, _Chunks(self, rows)
+            sequence_log_ratio = jnp.zeros(rows.target.shape)
+            if LOSSES[rl.loss].by_episode:
+                sequence_log_ratio = jax.lax.cond(
+                    first,
+                    lambda: sequence_log_ratio,
+                    lambda: _episode_means(
+                        self._all_logprobs(states, weights[HEAD], rows) - terms.old_logp, rows.episode
+                    ),
+                )
 
-        def chunk_loss(logits: Array, cut: Callable) -> tuple[Array, dict[str, Array]]:
-            part, live = cut(terms), cut(rows.episode) >= 0
-            logp = jnp.where(live, head.read(logits, *cut((rows.target, rows.allowed))), 0)
-            old_logp = jnp.where(first, jax.lax.stop_gradient(logp), part.old_logp)
-            loss, statistics = objective.token_losses(
-                logp, old_logp, cut(rows.sampler_logp), part.ref_logp, part.advantage, cut(sequence_log_ratio)
-            )
-            loss = jnp.where(part.weight > 0, loss * part.weight, 0)
-            return loss.sum(), {"logp": logp, "loss": loss, **statistics}
+            def chunk_loss(logits: Array, cut: Callable) -> tuple[Array, dict[str, Array]]:
+                part, live = cut(terms), cut(rows.episode) >= 0
+                logp = jnp.where(live, head.read(logits, *cut((rows.target, rows.allowed))), 0)
+                old_logp = jnp.where(first, jax.lax.stop_gradient(logp), part.old_logp)
+                loss, statistics = token_losses(
+                    rl, logp, old_logp, cut(rows.sampler_logp), part.ref_logp, part.advantage, cut(sequence_log_ratio)
+                )
+                loss = jnp.where(part.weight > 0, loss * part.weight, 0)
+                return loss.sum(), {"logp": logp, "loss": loss, **statistics}
 
-        def visit(i: Array, sums: tuple) -> tuple:
-            d_states, d_head, outputs = sums
-            cut = chunks.cutter(i)
-            d_logits, part = jax.grad(chunk_loss, has_aux=True)(head.logits(cut(states), weights[HEAD]), cut)
-            d_states = chunks.paste(d_states, head.states_gradient(d_logits, weights[HEAD]), i)
-            if d_head is not None:
-                d_head += head.weight_gradient(d_logits, cut(states))
-            return d_states, d_head, chunks.paste(outputs, part, i)
+            def visit(i: Array, sums: tuple) -> tuple:
+                d_states, d_head, outputs = sums
+                cut = chunks.cutter(i)
+                d_logits, part = jax.grad(chunk_loss, has_aux=True)(head.logits(cut(states), weights[HEAD]), cut)
+                d_states = chunks.paste(d_states, head.states_gradient(d_logits, weights[HEAD]), i)
+                if d_head is not None:
+                    d_head += head.weight_gradient(d_logits, cut(states))
+                return d_states, d_head, chunks.paste(outputs, part, i)
 
-        cut = chunks.cutter(0)
-        names = jax.eval_shape(lambda: chunk_loss(head.logits(cut(states), weights[HEAD]), cut)[1])
-        sums = jnp.zeros_like(states), total.get(HEAD), {name: jnp.zeros(rows.target.shape) for name in names}
-        d_states, d_head, outputs = jax.lax.fori_loop(0, chunks.count, visit, sums)
-        (gradient,) = pull_back(d_states)
-        return {name: d_head if name == HEAD else x + gradient[name] for name, x in total.items()}, outputs
+            cut = chunks.cutter(0)
+            names = jax.eval_shape(lambda: chunk_loss(head.logits(cut(states), weights[HEAD]), cut)[1])
+            sums = jnp.zeros_like(states), total.get(HEAD), {name: jnp.zeros(rows.target.shape) for name in names}
+            d_states, d_head, outputs = jax.lax.fori_loop(0, chunks.count, visit, sums)
+            (gradient,) = pull_back(d_states)
+            return {name: d_head if name == HEAD else x + gradient[name] for name, x in total.items()}, outputs
 
     @property
     def _head(self) -> Head:

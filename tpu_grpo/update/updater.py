@@ -1,12 +1,11 @@
 """One training step's update: from its groups to mini-batches, their gradients, and the optimiser's steps."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
+import optax
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import NDArray
@@ -17,20 +16,21 @@ from tpu_grpo.models.decoder import Params, flatten
 from tpu_grpo.records import Group, Trajectory
 from tpu_grpo.rollout.grammar import Grammar
 from tpu_grpo.update.advantages import group_advantages, standardised_totals
-from tpu_grpo.update.gap import GAP_LIMITS, check_gap
-from tpu_grpo.update.losses import Objective
-from tpu_grpo.update.minibatches import Batch, MiniBatch, divide, joined_metrics
+from tpu_grpo.update.losses import chosen_averaging, chosen_scale
+from tpu_grpo.update.minibatches import (
+    GAP_LIMITS,
+    Batch,
+    MiniBatch,
+    check_gap,
+    divide,
+    episodes_to_compute,
+    joined_metrics,
+    token_weights,
+)
 from tpu_grpo.update.optimizer import Schedule
 from tpu_grpo.update.packing import Rows, distinct_tokens, pack, with_grammar
-from tpu_grpo.update.programs import Programs
+from tpu_grpo.update.programs import Programs, working_weights
 from tpu_grpo.update.scoring import Scorer, Terms
-from tpu_grpo.update.weights import episodes_to_compute, token_weights
-from tpu_grpo.update.working import working_weights
-
-
-def objective_of(rl: RL) -> Objective:
-    """The loss that the `rl` section describes."""
-    return Objective(**{field.name: getattr(rl, field.name) for field in dataclasses.fields(Objective)})
 
 
 class Updater:
@@ -38,7 +38,7 @@ class Updater:
 
     def __init__(
         self,
-        model: Any,
+        model: nnx.Module,
         optimizer: nnx.Optimizer,
         reference: Params | None,
         scorer: Scorer,
@@ -64,15 +64,15 @@ class Updater:
         params, opt_state = self.state
         replicated = NamedSharding(self._mesh, PartitionSpec())
         self.state = params, jax.tree.map(lambda x: x if x.ndim else jax.device_put(x, replicated), opt_state)
-        self._programs = Programs(scorer, objective_of(rl), optimizer.tx, *self.state)
+        self._programs = Programs(scorer, rl, optimizer.tx, *self.state)
 
     @property
-    def state(self) -> tuple[Any, Any]:
+    def state(self) -> tuple[nnx.State, optax.OptState]:
         """The trainable weights and the optimiser's state. An update deletes these arrays."""
         return nnx.as_pure((nnx.state(self._model, self._optimizer.wrt), self._optimizer.opt_state))
 
     @state.setter
-    def state(self, state: tuple[Any, Any]) -> None:
+    def state(self, state: tuple[nnx.State, optax.OptState]) -> None:
         nnx.update(self._model, state[0])
         variables = jax.tree.leaves(self._optimizer.opt_state, is_leaf=lambda x: isinstance(x, nnx.Variable))
         for variable, value in zip(variables, jax.tree.leaves(state[1]), strict=True):
@@ -85,7 +85,7 @@ class Updater:
         rewards = [episode.compared_reward for episode in episodes]
         if rl.normalize_each_reward:
             rewards = standardised_totals(episodes, self._reward_weights, size)
-        return group_advantages(rewards, size, rl.chosen_scale, rl.baseline)
+        return group_advantages(rewards, size, chosen_scale(rl), rl.baseline)
 
     def pack(self, groups: Sequence[Group], advantages: NDArray[np.float32], seed: Sequence[int]) -> Batch:
         """Divides the groups into mini-batches by `seed`, and packs the episodes that can affect a gradient."""
@@ -97,7 +97,7 @@ class Updater:
         weights = np.zeros(len(episodes))
         for indices, part in zip(division, parts, strict=True):
             members = [groups[i].episodes for i in indices]
-            weights[part] = token_weights(members, rl.chosen_averaging, self._max_completion_tokens, rl.mask_truncated)
+            weights[part] = token_weights(members, chosen_averaging(rl), self._max_completion_tokens, rl.mask_truncated)
         needed = (weights > 0) & ((advantages != 0) | (rl.kl_weight > 0))
         chosen = episodes_to_compute(needed, np.array([episode.num_sampled > 0 for episode in episodes]), size)
         minibatches = []
@@ -144,10 +144,10 @@ class Updater:
         jax.block_until_ready(self.state)
         return batch.counts | gap | joined_metrics(batch, passes)
 
-    def gradient(self, minibatch: MiniBatch, first: bool) -> tuple[Any, dict[str, float]]:
+    def gradient(self, minibatch: MiniBatch, first: bool) -> tuple[nnx.State, dict[str, float]]:
         """The mini-batch's gradient. A step's `first` pass is at the old policy, and records its logprobs."""
         weights, total = working_weights(self._scorer, self._weights), self._programs.zeros()
-        outputs: list[dict[str, Any]] = []
+        outputs: list[dict[str, np.ndarray]] = []
         for rows, terms in zip(minibatch.rows, minibatch.terms, strict=True):
             rows, terms = self._put(rows, minibatch.episodes), sharding.put_rows(terms, self._mesh)
             total, output = self._programs.accumulate(total, weights, rows, terms, np.bool_(first))

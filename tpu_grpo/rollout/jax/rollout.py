@@ -1,8 +1,7 @@
 """The embedded rollout: a jitted KV-cache sampler on the actor's own weights."""
 
-from typing import Any
-
 import jax
+from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig
 
@@ -24,8 +23,8 @@ class JaxRollout(MaskedRollout, BaseRollout):
 
     def __init__(
         self,
-        rollout_actor: Any,
-        tokenizer: Any,
+        rollout_actor: nnx.Module,
+        tokenizer: object,
         mesh: Mesh | None,
         rollout_config: RolloutConfig,
         *,
@@ -38,7 +37,7 @@ class JaxRollout(MaskedRollout, BaseRollout):
         self._decoder, self._max_rows = Decoder(architecture, self._mesh), max_concurrent
         self._limits = rollout_config.max_prompt_length, rollout_config.max_tokens_to_generate
 
-    def update_params(self, params: Any, filter_types: tuple[Any, ...] | None = None) -> None:
+    def update_params(self, params: nnx.State, filter_types: tuple[type, ...] | None = None) -> None:
         """Takes these arrays, without a copy where they are on the rollout's mesh."""
         arrays = flatten(params)
         for path, value in arrays.items():
@@ -47,7 +46,7 @@ class JaxRollout(MaskedRollout, BaseRollout):
         with self._syncing():
             self._params = self._params | {path: self._on_mesh(value) for path, value in arrays.items()}
 
-    def release_for_training(self, free_weights: bool = True, src_state: Any = None) -> None:
+    def release_for_training(self, free_weights: bool = True, src_state: object = None) -> None:
         """Does nothing: a stream frees its KV as it closes, and the weights are usually the actor's own arrays."""
 
     def _new_stream(self, sampling: Sampling, demand: Demand) -> Stream:

@@ -7,18 +7,18 @@ import itertools
 import logging
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
+from numpy.typing import ArrayLike
 from tunix.generate.tokenizer_adapter import TokenizerAdapter
 from tunix.rl.rollout.base_rollout import RolloutConfig, RolloutOutput
 
 from tpu_grpo.config.schema import TRUNCATED_SAMPLING
-from tpu_grpo.errors import RunError
-from tpu_grpo.rollout.requests import Request, Sample, Sampling, check_requests
-from tpu_grpo.rollout.stream import Demand, Stream
+from tpu_grpo.rollout.requests import Request, Sampling
+from tpu_grpo.rollout.stream import Engine
 from tpu_grpo.rollout.tunix.ledger import Ledger
 from tpu_grpo.rollout.tunix.padding import pad_tokens
 
@@ -34,18 +34,17 @@ def sampling_of(config: RolloutConfig) -> Sampling:
     return Sampling(config.temperature, top_k, None if config.top_p == 1 else config.top_p)
 
 
-class MaskedRollout(abc.ABC):
-    """The base of both rollouts. A subclass calls `_start` once, and changes its weights inside `_syncing`."""
+class MaskedRollout(Engine):
+    """An engine that is also a Tunix rollout. A subclass calls `_start` once."""
 
-    policy_version: int
-    """How many weight syncs there have been."""
     truncated_prompts: int
     """How many prompts `generate` has cut to their last `max_prompt_length` tokens."""
     step: int
     """The learner's step, which `ShardedRLCluster` sets so that a resumed run does not draw the first steps' noise."""
 
-    def _start(self, tokenizer: Any, config: RolloutConfig, model_stop_ids: Iterable[int], context: int) -> None:
-        self._context = context
+    def _start(self, tokenizer: object, config: RolloutConfig, model_stop_ids: Iterable[int], context: int) -> None:
+        """`tokenizer` is of any kind that Tunix takes."""
+        Engine.__init__(self, context)
         self._tokenizer = tokenizer if isinstance(tokenizer, TokenizerAdapter) else TokenizerAdapter(tokenizer)
         stop_ids = {*model_stop_ids, *(config.eos_tokens or ()), self._tokenizer.eos_id()} - {None}
         self._stop_ids = tuple(sorted(stop_ids))
@@ -57,47 +56,16 @@ class MaskedRollout(abc.ABC):
         if self._training.truncates:
             _log.warning("Do not train on this rollout config: %s", TRUNCATED_SAMPLING)
         self._calls: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)  # of `generate`, by step
-        self._streams: set[Stream] = set()
-        self.policy_version = self.truncated_prompts = self.step = 0
+        self.truncated_prompts = self.step = 0
 
     @contextlib.contextmanager
     def _syncing(self) -> Iterator[None]:
-        self._refuse_while_sampling()
-        yield
+        with super()._syncing():
+            yield
         self._ledger.clear()
-        self.policy_version += 1
-
-    def _refuse_while_sampling(self) -> None:
-        """A live request would go on under other weights, from KV that is stale or gone."""
-        if self._streams:
-            raise RunError("The sampler's weights cannot change while it is sampling. Let its requests end first.")
 
     @abc.abstractmethod
-    def _new_stream(self, sampling: Sampling, demand: Demand) -> Stream: ...
-
-    @contextlib.contextmanager
-    def stream(self, sampling: Sampling, demand: Demand) -> Iterator[Stream]:
-        """The trainer's way to sample. Until the block ends, a weight sync is an error."""
-        with contextlib.closing(self._new_stream(sampling, demand)) as stream:
-            self._streams.add(stream)
-            try:
-                yield stream
-            finally:
-                self._streams.remove(stream)
-
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
-        """One sample for each request, in the order of the requests."""
-        if not requests:
-            return []
-        numbered = dict(enumerate(requests))
-        check_requests(numbered, self._context)  # before a stream makes room for them
-        with self.stream(sampling, Demand.of(requests)) as stream:
-            stream.add(numbered)
-            samples = stream.drain()
-        return [samples[number] for number in numbered]
-
-    @abc.abstractmethod
-    def update_params(self, params: Any, filter_types: tuple[Any, ...] | None = None) -> None:
+    def update_params(self, params: nnx.State, filter_types: tuple[type, ...] | None = None) -> None:
         """Makes these the weights to sample from, which starts a new policy version."""
 
     def generate(
@@ -138,7 +106,9 @@ class MaskedRollout(abc.ABC):
             prompt_lengths=np.array([len(row) for row in rows], np.int32),
         )
 
-    def get_per_token_logps(self, prompt_tokens: Any, completion_tokens: Any, completion_mask: Any = None) -> jax.Array:
+    def get_per_token_logps(
+        self, prompt_tokens: ArrayLike, completion_tokens: ArrayLike, completion_mask: ArrayLike | None = None
+    ) -> jax.Array:
         """The sampler's logprobs as float32 `[B, T]`, 0 where masked. The default mask is each sample's length.
 
         It answers for rows that `generate` returned since the last weight sync, in any order and batching.
@@ -170,7 +140,7 @@ class MaskedRollout(abc.ABC):
         return ids
 
 
-def _seed_words(seed: Any) -> list[int]:
+def _seed_words(seed: int | jax.Array | None) -> list[int]:
     if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
         seed = jax.random.key_data(seed)
     return [int(word) % 2**64 for word in np.ravel(0 if seed is None else seed)]

@@ -1,13 +1,14 @@
 """The one place where ragged rows become arrays."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 
-def pad_logprobs(rows: Sequence[Any], completion_mask: ArrayLike) -> NDArray[np.float32]:
+def pad_logprobs(
+    rows: Sequence[ArrayLike | None] | NDArray[np.floating] | None, completion_mask: ArrayLike
+) -> NDArray[np.float32]:
     """Ragged logprobs as float32 of the mask's shape: value k of row i goes to [i, k], or 0 where masked.
 
     Raises ValueError, naming the row, where the mask asks for a value that is missing or not finite.
@@ -16,7 +17,8 @@ def pad_logprobs(rows: Sequence[Any], completion_mask: ArrayLike) -> NDArray[np.
     mask = np.asarray(completion_mask) != 0
     if mask.ndim != 2:
         raise ValueError(f"completion_mask must have the shape [B, T], not {mask.shape}.")
-    count = 0 if rows is None else len(rows)
+    rows = [] if rows is None else rows
+    count = len(rows)
     if count != len(mask):
         absent = f": row {count} is missing" if count < len(mask) else ""
         raise ValueError(f"There are {count} rows of logprobs for a mask of {len(mask)} rows{absent}.")
@@ -46,7 +48,7 @@ def mask_extent(mask: ArrayLike) -> NDArray[np.intp]:
     return np.where(flags, np.arange(1, flags.shape[1] + 1), 0).max(axis=1, initial=0)
 
 
-def pad_tokens(rows: Sequence[Any], width: int, pad_id: int, *, left: bool = False) -> NDArray[np.int32]:
+def pad_tokens(rows: Sequence[Sequence[int]], width: int, pad_id: int, *, left: bool = False) -> NDArray[np.int32]:
     """Ragged ids as `[rows, width]`, padded on the right unless `left`. No row may be longer than that."""
     padded = np.full((len(rows), width), pad_id, np.int32)
     for target, row in zip(padded, rows, strict=True):

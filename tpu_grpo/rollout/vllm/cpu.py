@@ -84,12 +84,12 @@ def _paged_attention(merge_kv: Callable, *, interleaved: bool) -> Callable:
         page_indices: jax.Array,
         cu_q_lens: jax.Array,
         distribution: jax.Array,
-        sinks: Any = None,
+        sinks: jax.Array | None = None,
         *,
         sm_scale: float = 1.0,
         update_kv_cache: bool = True,
         use_causal_mask: bool = True,
-        **options: Any,
+        **options: object,
     ) -> tuple[jax.Array, jax.Array]:
         features = ("sliding_window", "soft_cap", "q_scale", "k_scale", "v_scale")
         if sinks is not None or any(map(options.get, features)) or not (update_kv_cache and use_causal_mask):

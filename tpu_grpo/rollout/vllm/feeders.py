@@ -12,8 +12,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from tpu_grpo.errors import RunError
+from tpu_grpo.rollout.vllm.protocols import LLMEngine, Parameters, core_of
 
-Order = tuple[dict[str, list[int]], Any]
+Order = tuple[dict[str, list[int]], Parameters]
 """A prompt and its SamplingParams, as vLLM takes them."""
 
 _WAIT_SECONDS = 0.05
@@ -22,7 +23,7 @@ _WAIT_SECONDS = 0.05
 class Feeder(abc.ABC):
     """Feeds vLLM's `LLMEngine`. A request's future gives vLLM's final output for it."""
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: LLMEngine) -> None:
         self.engine = engine
         self._names = itertools.count()
 
@@ -55,7 +56,7 @@ class Feeder(abc.ABC):
         """vLLM lets go of an ended request in its next step. Under async scheduling a batch is still in flight."""
         if self.engine.has_unfinished_requests():
             return
-        core = self.engine.engine_core.engine_core
+        core = core_of(self.engine)
         while core.batch_queue or core.scheduler.has_finished_requests():
             self.engine.step()
 
@@ -75,7 +76,7 @@ class SteppingFeeder(Feeder):
     cache, or leave the pipes of the data-parallel schedulers out of turn. Here the step ends, and the abort follows it.
     """
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: LLMEngine) -> None:
         super().__init__(engine)
         # Never shut down: Tunix's learner closes the rollout when it ends, and its caller may still sample.
         self._thread = ThreadPoolExecutor(1, "vllm-step")
@@ -99,8 +100,8 @@ class SteppingFeeder(Feeder):
         """Raises RunError if vLLM refuses."""
         self._call(self._clear_prefix_cache)
 
-    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        def unless_failed() -> Any:
+    def _call[T](self, function: Callable[..., T], *arguments: object) -> T:
+        def unless_failed() -> T:
             if self._failure:
                 raise RunError(f"vLLM cannot go on after an earlier failure: {self._failure!r}") from self._failure
             return function(*arguments)

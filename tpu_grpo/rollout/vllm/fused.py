@@ -1,9 +1,9 @@
 """vllm-tpu's fused decode loop, which samples several tokens without the host, and when it is not exact."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from tpu_grpo.errors import InputError
+from tpu_grpo.rollout.vllm.protocols import ModelRunner
 
 PASSES = 8
 """Tokens a fused call. A sample idles its row for half as many on average, and the host works this much less often."""
@@ -12,7 +12,7 @@ ADDITIONAL_CONFIG = {"enable_continue_decode": True, "max_decode_steps": PASSES}
 """What turns the loop on."""
 
 
-def check(runner: Any, stop_strings: Sequence[str]) -> None:
+def check(runner: ModelRunner, stop_strings: Sequence[str]) -> None:
     """Refuses what makes the loop inexact. Tunix, MaxText and vLLM each have defaults, so it asks the runner."""
     scheduler = runner.scheduler_config
     if scheduler.async_scheduling:

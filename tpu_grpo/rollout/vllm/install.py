@@ -3,7 +3,6 @@
 import contextlib
 import importlib.metadata
 from collections.abc import Iterator
-from typing import Any
 
 from tpu_grpo.errors import InputError
 from tpu_grpo.rollout.vllm import cpu, plugin
@@ -41,12 +40,13 @@ def our_engine() -> Iterator[None]:
     load()
     from tpu_inference.core.sched import dp_scheduler
     from tpu_inference.worker import tpu_worker
+    from vllm.config import VllmConfig
 
     from tpu_grpo.rollout.vllm import runner, scheduler
 
     stock_runner, choose_stock_schedulers = tpu_worker.TPUModelRunner, dp_scheduler.update_vllm_config_for_dp_scheduler
 
-    def choose_schedulers(vllm_config: Any) -> None:
+    def choose_schedulers(vllm_config: VllmConfig) -> None:
         choose_stock_schedulers(vllm_config)
         scheduler.use_our_schedulers(vllm_config)
 

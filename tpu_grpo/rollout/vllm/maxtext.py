@@ -20,8 +20,8 @@ class MaskedMaxTextVllmRollout(MaskedVllmRollout, MaxTextVllmRollout):
 
     def __init__(
         self,
-        rollout_actor: Any,
-        tokenizer: Any,
+        rollout_actor: nnx.Module,
+        tokenizer: object,
         mesh: Mesh,
         rollout_config: RolloutConfig,
         maxtext_config: Any,
@@ -32,7 +32,9 @@ class MaskedMaxTextVllmRollout(MaskedVllmRollout, MaxTextVllmRollout):
         config = dataclasses.replace(rollout_config, rollout_vllm_kwargs=options)
         super().__init__(rollout_actor, tokenizer, cache_config_or_size, mesh, config)
 
-    def _start_engine(self, model: Any, tokenizer: Any, context: int, mesh: Mesh | None, config: RolloutConfig) -> None:
+    def _start_engine(
+        self, model: nnx.Module, tokenizer: object, context: int, mesh: Mesh | None, config: RolloutConfig
+    ) -> None:
         unchecked = nnx.Dict()
         if not config.rollout_mapping_config.to_hf_mappings:  # vLLM runs MaxText's own model, and MaxText checks it
             unchecked = nnx.clone(model)

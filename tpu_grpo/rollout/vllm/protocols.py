@@ -1,13 +1,109 @@
-"""What we tell our scheduler and our runner about a request. It travels in the request's SamplingParams."""
+"""What we use of vLLM's objects, and the notes that we add to its requests. It imports nothing of vLLM's.
+
+Each protocol names the class that it describes. tests/rollout/test_vllm_stream.py holds a real engine to them.
+"""
 
 import zlib
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 _NAME = "tpu_grpo"
 
 
+class Parameters(Protocol):
+    """`SamplingParams`."""
+
+    extra_args: Mapping[str, "Notes"] | None
+
+
+class ScheduledRequest(Protocol):
+    """`Request`, the scheduler's record."""
+
+    request_id: str
+    sampling_params: Parameters
+    prompt_token_ids: list[int]
+    num_tokens: int
+    num_computed_tokens: int
+    block_hashes: list[bytes]  # one for each full page
+
+
+class Scheduled(Protocol):
+    """`SchedulerOutput`: what a step is to compute, by request."""
+
+    num_scheduled_tokens: dict[str, int]
+    assigned_dp_rank: dict[str, int]  # only with several replicas
+
+
+class Sampled(Protocol):
+    """`ModelRunnerOutput`: what a step has sampled."""
+
+    req_id_to_index: dict[str, int]
+    sampled_token_ids: list[list[int]]
+    logprobs: Any
+
+
+type Kept = Mapping[int, Any]
+"""What the scheduler keeps of a step's tokens: an `EngineCoreOutputs` for each client."""
+
+
+class Output(Protocol):
+    """`CompletionOutput`, whose logprobs we have made floats."""
+
+    token_ids: Sequence[int]
+    logprobs: list[float] | None
+    finish_reason: Any
+
+
+class Scheduler(Protocol):
+    """`Scheduler`, or `DPScheduler`."""
+
+    update_from_output: Callable[[Scheduled, Sampled], Kept]
+    has_finished_requests: Callable[[], bool]
+
+
+class Core(Protocol):
+    """`EngineCore`."""
+
+    scheduler: Scheduler
+    batch_queue: Sequence[object] | None
+
+
+class LLMEngine(Protocol):
+    """`LLMEngine`, with its core in this process."""
+
+    model_config: Any
+    engine_core: Any
+    output_processor: Any
+    add_request: Callable[[str, dict[str, list[int]], Parameters], object]
+    abort_request: Callable[[list[str]], None]
+    step: Callable[[], list[Any]]
+    has_unfinished_requests: Callable[[], bool]
+    reset_prefix_cache: Callable[[], bool]
+
+
+class SchedulerSettings(Protocol):
+    """`SchedulerConfig`."""
+
+    async_scheduling: bool
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+class ModelRunner(Protocol):
+    """`TPUModelRunner`."""
+
+    scheduler_config: SchedulerSettings
+    dp_size: int
+    num_reqs_paddings_per_dp: list[int]
+
+
+def core_of(engine: LLMEngine) -> Core:
+    """The engine holds a client, which holds the core."""
+    return engine.engine_core.engine_core
+
+
 class Notes(NamedTuple):
-    """Numbers only, since SamplingParams are pickled on their way."""
+    """What we tell our scheduler and our runner about a request. Numbers only, since it is pickled on its way."""
 
     key: tuple[int, int]
     """Of the request's random numbers."""
@@ -20,8 +116,6 @@ class Notes(NamedTuple):
         return {_NAME: self}
 
 
-def notes_of(request: Any) -> Notes:
-    """Those of vLLM's record of a request. One that was given to the engine directly has none, and gets its own."""
-    notes = (request.sampling_params.extra_args or {}).get(_NAME)
-    name = getattr(request, "req_id", None) or request.request_id  # the runner's record, or the scheduler's
-    return notes or Notes((0, zlib.crc32(name.encode())), 0, None)
+def notes_of(parameters: Parameters, name: str) -> Notes:
+    """Those of the request with this name. One that was given to the engine directly has none, and gets its own."""
+    return (parameters.extra_args or {}).get(_NAME) or Notes((0, zlib.crc32(name.encode())), 0, None)

@@ -3,12 +3,12 @@
 import copy
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
+from transformers import PretrainedConfig
 from tunix.generate.mappings import MappingConfig
 from tunix.models.llama3.model import Llama3
 from tunix.models.qwen2.model import Qwen2
@@ -24,12 +24,9 @@ from tpu_grpo.rollout.requests import Request, Sampling
 from tpu_grpo.rollout.stream import Demand, Stream
 from tpu_grpo.rollout.tunix.contract import MaskedRollout
 from tpu_grpo.rollout.vllm import fused, install
-from tpu_grpo.rollout.vllm.early_ends import EarlyEnds
 from tpu_grpo.rollout.vllm.feeders import Feeder, ServerFeeder, SteppingFeeder
-from tpu_grpo.rollout.vllm.grammar import RunnerGrammars
 from tpu_grpo.rollout.vllm.protocols import Notes
-from tpu_grpo.rollout.vllm.stream import PassCounter, VllmStream, pass_logprobs_as_floats
-from tpu_grpo.rollout.vllm.warm_up import warm_up
+from tpu_grpo.rollout.vllm.stream import EarlyEnds, PassCounter, VllmStream, pass_logprobs_as_floats
 from tpu_grpo.rollout.vllm.weight_sync import WeightMap
 
 install.prepare()  # importing vLLM queries a cloud metadata server unless this comes first
@@ -51,13 +48,13 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
 
     def __init__(
         self,
-        model: Any = None,
-        tokenizer: Any = None,
+        model: nnx.Module | None = None,
+        tokenizer: object = None,
         cache_config_or_size: CacheConfig | int | None = None,
         mesh: Mesh | None = None,
         rollout_config: RolloutConfig | None = None,
         *,
-        rollout_actor: Any = None,
+        rollout_actor: nnx.Module | None = None,
     ) -> None:
         model = rollout_actor if model is None else model
         if model is None or tokenizer is None or rollout_config is None:
@@ -82,7 +79,6 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
         pass_logprobs_as_floats(self._feeder.engine)
         engine = runner.model_config
         self._released = False
-        self._grammars: RunnerGrammars | None = None
         stop_ids = [
             *getattr(getattr(model, "architecture", None), "stop_ids", ()),
             *as_list(engine.hf_config.eos_token_id),
@@ -96,9 +92,9 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
         self.policy_version = 0
         if _precompiles(rollout_config):
             with self._feeder.promptly():
-                warm_up(runner, functools.partial(self.sample, sampling=self._training))
+                runner.warm_up(functools.partial(self.sample, sampling=self._training))
 
-    def update_params(self, params: Any, filter_types: tuple[Any, ...] | None = None) -> None:
+    def update_params(self, params: nnx.State, filter_types: tuple[type, ...] | None = None) -> None:
         """Clears the engine's prefix cache, checks every tensor, and then gives the engine copies."""
         # On CPU Tunix's cluster forbids the transfers that moving arrays between meshes needs.
         with self._syncing(), jax.transfer_guard("allow"):
@@ -108,7 +104,7 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
             )
             self._released = False
 
-    def release_for_training(self, free_weights: bool = True, src_state: Any = None) -> None:
+    def release_for_training(self, free_weights: bool = True, src_state: object = None) -> None:
         """Frees vLLM's memory for the update. If its weights go too, `sample` refuses until the next sync."""
         self._refuse_while_sampling()
         self._feeder.clear_prefix_cache()
@@ -122,7 +118,9 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
         if self._sampler.llm is not None:
             self._sampler.llm.llm_engine.engine_core.shutdown()
 
-    def _start_engine(self, model: Any, tokenizer: Any, context: int, mesh: Mesh | None, config: RolloutConfig) -> None:
+    def _start_engine(
+        self, model: nnx.Module, tokenizer: object, context: int, mesh: Mesh | None, config: RolloutConfig
+    ) -> None:
         # Tunix loads the given model's arrays unchecked. It gets none, and our checked sync then loads them.
         VllmRollout.__init__(self, nnx.Dict(), tokenizer, context, mesh, config)
 
@@ -138,11 +136,7 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
 
     def _parameters(self, request: Request, sampling: Sampling) -> SamplingParams:
         """All explicit: vLLM would fill the rest from generation_config.json. It raises on a `seed`."""
-        grammar = None
-        if request.grammar:
-            if self._grammars is None:
-                self._grammars = RunnerGrammars(self._sampler.model_runner)
-            grammar = self._grammars.number(request.grammar)
+        grammar = self._sampler.model_runner.grammar_number(request.grammar) if request.grammar else None
         return SamplingParams(
             n=1,
             temperature=sampling.temperature,
@@ -165,7 +159,7 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
         )
 
 
-def _exact_config(config: RolloutConfig, model: Any) -> RolloutConfig:
+def _exact_config(config: RolloutConfig, model: nnx.Module) -> RolloutConfig:
     if not config.rollout_vllm_model_version:
         raise InputError("Set rollout_vllm_model_version to the model's Hub id or folder.")
     others = sorted(config.rollout_vllm_sampling_kwargs.keys() - _HARMLESS_SAMPLING_KWARGS)
@@ -176,7 +170,7 @@ def _exact_config(config: RolloutConfig, model: Any) -> RolloutConfig:
         )
     if config.num_logprobs > 1 or config.return_routed_experts:
         raise InputError("MaskedVllmRollout returns neither top-k logprobs (num_logprobs) nor routed experts.")
-    defaults: dict[str, Any] = {"enable_prefix_caching": True}
+    defaults: dict[str, object] = {"enable_prefix_caching": True}
     if isinstance(config.seed, int):
         defaults["seed"] = config.seed % 2**32
     if hasattr(model, "architecture") or isinstance(model, Llama3):  # a stock Llama3 with the wrong RoPE is refused
@@ -184,7 +178,7 @@ def _exact_config(config: RolloutConfig, model: Any) -> RolloutConfig:
     elif isinstance(model, Qwen2 | Qwen3) and flatten(model)["final_norm.w"].dtype == model.config.dtype == np.float32:
         defaults["dtype"] = "float32"
     # Raw logprobs would ignore the temperature.
-    exact: dict[str, Any] = {"logprobs_mode": "processed_logprobs", "max_logprobs": 1}
+    exact: dict[str, object] = {"logprobs_mode": "processed_logprobs", "max_logprobs": 1}
     if not config.rollout_vllm_kwargs.get("speculative_config"):
         exact["enforce_eager"] = True  # on a TPU that only skips the engine's precompilation, which ours replaces
     exact["hf_overrides"] = config.rollout_vllm_kwargs.get("hf_overrides") or _with_text_config
@@ -213,7 +207,7 @@ def _with_head(mapping: MappingConfig) -> MappingConfig:
     return dataclasses.replace(mapping, to_hf_mappings=mapping.to_hf_mappings | either)
 
 
-def _with_text_config(hf_config: Any) -> Any:
+def _with_text_config(hf_config: PretrainedConfig) -> PretrainedConfig:
     """vllm-tpu 0.31.0 reads `text_config` for a Qwen2 with an untied head, and crashes because it has none."""
     # vLLM first tries this on an empty config.
     if hf_config.model_type == "qwen2" and not getattr(hf_config, "tie_word_embeddings", True):

@@ -1,12 +1,16 @@
-"""vllm-tpu's model runner, made to sample with our head and each request's own random numbers.
+"""vllm-tpu's model runner, made to sample with our head, our grammars and each request's own random numbers.
 
 The runner reaches its sampler through names of modules, which a subclass cannot override. Those names are replaced for
 good, by functions that know our runner's calls by their arguments, and pass any other engine's on unchanged.
 """
 
+import contextlib
 import dataclasses
 import functools
-from typing import Any, ClassVar
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +19,16 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tpu_inference import utils
 from tpu_inference.layers.common.sharding import ShardingAxisName
 from tpu_inference.layers.jax.sample import sampling
+from tpu_inference.layers.jax.sample.sampling_metadata import TPUSupportedSamplingMetadata
 from tpu_inference.runner import decode_loop, tpu_runner
 from vllm.v1.outputs import LogprobsTensors
 
+from tpu_grpo.errors import InputError
+from tpu_grpo.rollout.choice import restrict
+from tpu_grpo.rollout.grammar import Bitmask, Cursor, Grammar
+from tpu_grpo.rollout.requests import Request
 from tpu_grpo.rollout.vllm import head
-from tpu_grpo.rollout.vllm.protocols import notes_of
+from tpu_grpo.rollout.vllm.protocols import Sampled, Scheduled, notes_of
 
 _METADATA, _PADDED_ROWS, _NAMES_BY_REPLICA = 3, 7, 8  # places in what vllm-tpu's `_prepare_inputs` returns
 
@@ -30,7 +39,7 @@ class Batch:
     """What our head needs of a pass. It travels in the place of vllm-tpu's sampling metadata."""
 
     draws: head.Draws
-    truncation: Any = None
+    truncation: TPUSupportedSamplingMetadata | None = None
     """vllm-tpu's own metadata, if a row has a top-k or a top-p."""
     logprobs: ClassVar[bool] = True
     do_sampling: ClassVar[bool] = False  # so the runner splits no key of its own
@@ -39,10 +48,87 @@ class Batch:
 class Runner(tpu_runner.TPUModelRunner):
     """The runner of our engines. With speculative decoding it keeps vllm-tpu's sampler, which checks the drafts."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    maybe_forbid_compile: contextlib.AbstractContextManager[object]
+
+    def __init__(self, *arguments: object, **options: object) -> None:
         super().__init__(*arguments, **options)
         # The fused loop would end as soon as any row stops. Now it runs on, and the host cuts each sample.
         self.eos_token_id = ()
+        self._grammars: list[Grammar] = []
+        self._cursors: dict[str, Cursor] = {}  # by request
+
+    def grammar_number(self, grammar: Grammar) -> int:
+        """What stands for the grammar in a request's notes."""
+        if self.scheduler_config.async_scheduling or self.speculative_config or self.enable_continue_decode:
+            raise InputError(
+                "A grammar needs each token before the next is sampled. "
+                "Turn off vLLM's async scheduling, speculative decoding and continued decoding."
+            )
+        if grammar not in self._grammars:
+            self._grammars.append(grammar)
+        return self._grammars.index(grammar)
+
+    def sample_tokens(self, grammar_output: object) -> Sampled:
+        """First masks the logits of each request that has a grammar, by the code that the trainer replays.
+
+        vLLM's own structured outputs cannot serve. vllm-tpu sorts request ids as text and so hands masks to the wrong
+        requests, and ignores that data parallelism reorders the logits.
+        """
+        state = self.execute_model_state
+        masks = self._next_masks(state.logits_indices_selector) if self._grammars and state is not None else {}
+        if masks:
+            words = math.ceil(state.logits.shape[1] / 32)  # the engine may pad the vocabulary
+            allowed = np.full((len(state.logits), words), 0xFFFFFFFF, np.uint32)
+            for row, mask in masks.items():
+                allowed[row, : len(mask)] = mask
+                allowed[row, len(mask) :] = 0
+            state.logits = jax.jit(restrict, out_shardings=state.logits.sharding)(state.logits, allowed)
+        return super().sample_tokens(grammar_output)
+
+    def warm_up(self, sample: Callable[[Sequence[Request]], object]) -> None:
+        """Compiles what sampling will run, by having `sample` make one pass of each shape that the engine pads to.
+
+        vllm-tpu's own makes the fused loop for greedy rows without logprobs, and a sampler that we do not call.
+        """
+        random, vocabulary, groups = np.random.default_rng(0), self.model_config.get_vocab_size(), itertools.count()
+        guard, self.maybe_forbid_compile = self.maybe_forbid_compile, contextlib.nullcontext()
+        try:
+            for lengths in self._prompt_lengths():
+                # The replicas take unrelated prompts in turn, so each gets one of every length.
+                prompts = [random.integers(vocabulary, size=length) for length in np.repeat(lengths, self.dp_size)]
+                sample([Request(prompt.tolist(), 1, group=next(groups)) for prompt in prompts])
+            if self.scheduler_config.async_scheduling:  # which moves each token into the next pass on the chips
+                with jax.set_mesh(self.mesh):
+                    self.compilation_manager._precompile_substitute_placeholder_token()
+                    self.compilation_manager._flush_compilations()
+        finally:
+            self.maybe_forbid_compile = guard
+
+    def _prompt_lengths(self) -> Iterator[list[int]]:
+        """Of one replica's requests, for each pair of a padded number of rows and a padded number of tokens."""
+        limits, longest = self.scheduler_config, self.max_model_len - 1
+        for fewest_rows, most_rows in _ranges(self.num_reqs_paddings_per_dp, limits.max_num_seqs):
+            yield [1] * fewest_rows  # a token a row is decoding, fused or not
+            for fewest_tokens, most_tokens in _ranges(self.num_tokens_paddings_per_dp, limits.max_num_batched_tokens):
+                tokens = max(fewest_tokens, fewest_rows + 1)
+                rows = max(fewest_rows, math.ceil(tokens / longest))
+                if tokens <= most_tokens and rows <= most_rows:
+                    yield [len(part) for part in np.array_split(range(tokens), rows)]
+
+    def _next_masks(self, order: Sequence[int] | None) -> dict[int, Bitmask]:
+        """Brings each request's cursor up to date, and gives its mask by its row of the logits."""
+        cursors, masks = {}, {}
+        for name, index in self.input_batch.req_id_to_index.items():
+            request = self.requests[name]
+            number = notes_of(request.sampling_params, name).grammar
+            if number is None:
+                continue
+            cursor = cursors[name] = self._cursors.get(name) or self._grammars[number].cursor()
+            for token in request.output_token_ids[cursor.length :]:
+                cursor.advance(token)
+            masks[index if order is None else int(order[index])] = cursor.allowed()
+        self._cursors = cursors
+        return masks
 
     def _init_random(self) -> None:
         """vllm-tpu's also seeds Python's and NumPy's global generators."""
@@ -55,7 +141,7 @@ class Runner(tpu_runner.TPUModelRunner):
         if not self.speculative_config:
             self.rng_params_for_sampling = None
 
-    def _execute_continue_decode(self, scheduled: Any) -> Any:
+    def _execute_continue_decode(self, scheduled: Scheduled) -> Sampled | None:
         """vllm-tpu's overwrites the scheduler's record of how many tokens it asked for.
 
         The count of tokens in flight then goes below zero, and an evicted request waits for them for ever.
@@ -79,7 +165,7 @@ class Runner(tpu_runner.TPUModelRunner):
                 request.output_token_ids[-1] = int(np.asarray(last.next_tokens)[row])
         super()._modify_prev_results()
 
-    def _prepare_inputs(self, scheduled: Any) -> tuple[Any, ...]:
+    def _prepare_inputs(self, scheduled: Scheduled) -> tuple[object, ...]:
         inputs = super()._prepare_inputs(scheduled)
         if self.speculative_config:
             return inputs
@@ -91,7 +177,7 @@ class Runner(tpu_runner.TPUModelRunner):
                 request = self.requests[name]
                 parameters = request.sampling_params
                 read = request.num_computed_tokens + scheduled.num_scheduled_tokens[name]
-                draws.key[row] = notes_of(request).key
+                draws.key[row] = notes_of(parameters, name).key
                 draws.length[row] = read - request.num_prompt_tokens
                 draws.temperature[row] = parameters.temperature
                 truncates |= parameters.top_k > 0 or parameters.top_p < 1
@@ -131,21 +217,26 @@ def divert_sampling() -> None:
     stock_sample, stock_logprobs = sampling.sample, sampling.compute_and_gather_logprobs
     stock_loop, stock_pass_keys = tpu_runner.continue_decode, decode_loop._split_rngs
 
-    def single_pass(key: Any, mesh: Mesh, logits: jax.Array, metadata: Any, **options: Any) -> Any:
+    def single_pass(key: jax.Array | None, mesh: Mesh, logits: jax.Array, metadata: object, **options: bool) -> object:
         return (sample if isinstance(metadata, Batch) else stock_sample)(key, mesh, logits, metadata, **options)
 
-    def fused_call(**arguments: Any) -> Any:
+    def fused_call(**arguments: object) -> object:
         if isinstance(arguments["sampling_metadata"], Batch):
             arguments["sample_fn"] = sample
         return stock_loop(**arguments)
 
-    def pass_keys(key: Any, most_passes: int, passes: Any) -> Any:
+    def pass_keys(key: jax.Array | None, most_passes: int, passes: object) -> object:
         if key is None:
             return np.arange(most_passes, dtype=np.int32), None
         return stock_pass_keys(key, most_passes, passes)
 
-    def logprobs(logits: Any, *arguments: Any, **options: Any) -> Any:
+    def logprobs(logits: object, *arguments: object, **options: object) -> object:
         return logits if isinstance(logits, LogprobsTensors) else stock_logprobs(logits, *arguments, **options)
 
     tpu_runner.sample, tpu_runner.continue_decode, decode_loop._split_rngs = single_pass, fused_call, pass_keys
     tpu_runner.compute_and_gather_logprobs = sampling.compute_and_gather_logprobs = logprobs
+
+
+def _ranges(padded_sizes: Sequence[int], limit: int) -> list[tuple[int, int]]:
+    """The least and the greatest size that is padded to each of these."""
+    return [(below + 1, min(size, limit)) for below, size in itertools.pairwise([0, *padded_sizes]) if below < limit]

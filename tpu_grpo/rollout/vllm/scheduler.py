@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from tpu_inference.core.sched.dp_scheduler import DPScheduler, SchedulerCommand
+from vllm.config import VllmConfig
+from vllm.v1.core.kv_cache_manager import KVCacheManager
 
-from tpu_grpo.rollout.vllm.protocols import notes_of
+from tpu_grpo.rollout.vllm.protocols import Scheduled, ScheduledRequest, notes_of
 
 _MOST_HOMES = 65_536  # bounds the memory for a caller that samples on and on without a weight sync
 
 
-def use_our_schedulers(vllm_config: Any) -> None:
+def use_our_schedulers(vllm_config: VllmConfig) -> None:
     """Call it after vllm-tpu has chosen its own."""
     settings = vllm_config.scheduler_config
     if settings.scheduler_cls is DPScheduler:
@@ -29,36 +30,38 @@ class WaitsForPages:
     written. Here they wait for one pass, and then find it in the prefix cache.
     """
 
-    running: list[Any]
+    running: list[ScheduledRequest]
     max_num_active_reqs: int
     hash_block_size: int
-    kv_cache_manager: Any
+    kv_cache_manager: KVCacheManager
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, *arguments: object, **options: object) -> None:
         super().__init__(*arguments, **options)
         self._pages_being_written: set[bytes] = set()  # by vLLM's hash of the tokens up to their end
         self._rows_held = 0
         self._allocate_slots = self.kv_cache_manager.allocate_slots
         self.kv_cache_manager.allocate_slots = self._allocate_and_note
 
-    def add_request(self, requests: Any) -> None:
+    def add_request(self, requests: ScheduledRequest | list[ScheduledRequest]) -> None:
         """Also takes a list, which is how `ReplicaRouter` sends them."""
         for request in requests if isinstance(requests, list) else [requests]:
             super().add_request(request)  # type: ignore[misc]
 
-    def schedule(self, *arguments: Any, **options: Any) -> Any:
+    def schedule(self, *arguments: object, **options: object) -> Scheduled:
         """Chooses the tokens of the next pass."""
         self._pages_being_written, self._rows_held = set(), 0
         return super().schedule(*arguments, **options)  # type: ignore[misc]
 
-    def _allocate_and_note(self, request: Any, tokens: int, num_new_computed_tokens: int = 0, **options: Any) -> Any:
+    def _allocate_and_note(
+        self, request: ScheduledRequest, tokens: int, num_new_computed_tokens: int = 0, **options: object
+    ) -> object:
         pages = self._allocate_slots(request, tokens, num_new_computed_tokens, **options)
         if pages is not None:
             start, size = request.num_computed_tokens + num_new_computed_tokens, self.hash_block_size
             self._pages_being_written.update(request.block_hashes[start // size : (start + tokens) // size])
         return pages
 
-    def _handle_blocked_waiting_request(self, request: Any) -> bool:
+    def _handle_blocked_waiting_request(self, request: ScheduledRequest) -> bool:
         """Whether the request may start in this pass. One that waits keeps its row, so later ones cannot take it."""
         if len(self.running) + self._rows_held >= self.max_num_active_reqs:
             return False
@@ -77,9 +80,9 @@ class ReplicaRouter(DPScheduler):
     there. Any other goes to the emptiest replica. All that came since the last pass go in one message a replica.
     """
 
-    _pending_new_requests: list[Any]
+    _pending_new_requests: list[ScheduledRequest]
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, *arguments: object, **options: object) -> None:
         super().__init__(*arguments, **options)
         self._batch_prefills = False
         self._rows = self.vllm_config.scheduler_config.max_num_seqs
@@ -87,11 +90,11 @@ class ReplicaRouter(DPScheduler):
         places = self.vllm_config.model_config.max_model_len + 1
         self._weights = np.random.default_rng(0).integers(2**64, size=places, dtype=np.uint64)
 
-    def add_request(self, request: Any) -> None:
+    def add_request(self, request: ScheduledRequest) -> None:
         """Keeps the request until the next pass. vllm-tpu's abort and its counts already look in this list."""
         self._pending_new_requests.append(request)
 
-    def schedule(self, *arguments: Any, **options: Any) -> Any:
+    def schedule(self, *arguments: object, **options: object) -> Scheduled:
         """Hands the new requests to their replicas, and has each choose the tokens of the next pass."""
         requests, self._pending_new_requests = self._pending_new_requests, []
         if requests:
@@ -103,12 +106,12 @@ class ReplicaRouter(DPScheduler):
                 self._get_result(replica, SchedulerCommand.ADD_REQUEST)
         return super().schedule(*arguments, **options)
 
-    def reset_prefix_cache(self, *arguments: Any, **options: Any) -> bool:
+    def reset_prefix_cache(self, *arguments: object, **options: object) -> bool:
         """Also forgets where each prompt went."""
         self._homes.clear()
         return super().reset_prefix_cache(*arguments, **options)
 
-    def _divide(self, requests: Sequence[Any]) -> list[list[Any]]:
+    def _divide(self, requests: Sequence[ScheduledRequest]) -> list[list[ScheduledRequest]]:
         """Each replica's share of the requests, in their order."""
         if len(self._homes) > _MOST_HOMES:
             self._homes.clear()
@@ -131,9 +134,10 @@ class ReplicaRouter(DPScheduler):
         placed = list(zip(requests, replicas, strict=True))
         return [[request for request, home in placed if home == replica] for replica in range(self.dp_size)]
 
-    def _prefix_digests(self, request: Any) -> list[int]:
+    def _prefix_digests(self, request: ScheduledRequest) -> list[int]:
         """A hash of the group with each prefix of the prompt, shortest first. A collision would only cost time."""
-        words = np.array([notes_of(request).group, *request.prompt_token_ids], np.uint64) + np.uint64(1)
+        group = notes_of(request.sampling_params, request.request_id).group
+        words = np.array([group, *request.prompt_token_ids], np.uint64) + np.uint64(1)
         return np.cumsum(words * self._weights[: len(words)])[1:].tolist()
 
 

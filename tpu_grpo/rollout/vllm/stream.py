@@ -8,11 +8,23 @@ from typing import Any
 import numpy as np
 
 from tpu_grpo.errors import RunError
-from tpu_grpo.rollout.requests import Request, Sample
+from tpu_grpo.rollout.requests import CanEnd, Request, Sample
 from tpu_grpo.rollout.stream import Stream
 from tpu_grpo.rollout.tunix.padding import pad_logprobs
-from tpu_grpo.rollout.vllm.early_ends import EarlyEnds
 from tpu_grpo.rollout.vllm.feeders import Feeder
+from tpu_grpo.rollout.vllm.protocols import (
+    Kept,
+    LLMEngine,
+    ModelRunner,
+    Output,
+    Parameters,
+    Sampled,
+    Scheduled,
+    ScheduledRequest,
+    core_of,
+)
+
+_TOKENS_BETWEEN_CHECKS = 8  # a check decodes text on the host, while the chips wait
 
 
 class PassCounter:
@@ -22,14 +34,14 @@ class PassCounter:
     token is kept, so it is not while a fused call runs on past its end.
     """
 
-    def __init__(self, engine: Any, runner: Any) -> None:
+    def __init__(self, engine: LLMEngine, runner: ModelRunner) -> None:
         self.streams: set[Stream] = set()
         self._replicas, self._batch_sizes = runner.dp_size, runner.num_reqs_paddings_per_dp
-        scheduler = engine.engine_core.engine_core.scheduler
+        scheduler = core_of(engine).scheduler
         self._update_from_output = scheduler.update_from_output
         scheduler.update_from_output = self._counted
 
-    def _counted(self, scheduled: Any, sampled: Any) -> Any:
+    def _counted(self, scheduled: Scheduled, sampled: Sampled) -> Kept:
         passes = max(map(len, sampled.sampled_token_ids), default=0)
         kept = self._update_from_output(scheduled, sampled)
         if passes:
@@ -41,7 +53,7 @@ class PassCounter:
                 stream.usage.computed_rows += computed_rows
         return kept
 
-    def _padded_rows(self, scheduled: Any) -> int:
+    def _padded_rows(self, scheduled: Scheduled) -> int:
         """Every replica computes the smallest compiled batch that holds the busiest one's requests."""
         busiest = len(scheduled.num_scheduled_tokens)
         if self._replicas > 1:
@@ -49,15 +61,15 @@ class PassCounter:
         return self._replicas * min(size for size in self._batch_sizes if size >= busiest)
 
 
-def pass_logprobs_as_floats(engine: Any) -> None:
+def pass_logprobs_as_floats(engine: LLMEngine) -> None:
     """Makes a finished request's `logprobs` one float a token, taken straight from the runner.
 
     vLLM would send them through the schedulers' processes, and then make three objects a token while the chips wait.
     """
-    scheduler, states = engine.engine_core.engine_core.scheduler, engine.output_processor.request_states
+    scheduler, states = core_of(engine).scheduler, engine.output_processor.request_states
     update_from_output = scheduler.update_from_output
 
-    def update(scheduled: Any, sampled: Any) -> Any:
+    def update(scheduled: Scheduled, sampled: Sampled) -> Kept:
         logprobs, sampled.logprobs = sampled.logprobs, None
         kept = update_from_output(scheduled, sampled)
         for output in (output for client in kept.values() for output in client.outputs):
@@ -78,8 +90,8 @@ class VllmStream(Stream):
         self,
         feeder: Feeder,
         counter: PassCounter,
-        early_ends: EarlyEnds,
-        parameters: Callable[[Request], Any],
+        early_ends: "EarlyEnds",
+        parameters: Callable[[Request], Parameters],
         stop_ids: Collection[int],
     ) -> None:
         super().__init__(feeder.engine.model_config.max_model_len)
@@ -125,7 +137,7 @@ class VllmStream(Stream):
                 self._early_ends.rules.pop(self._names.pop(number), None)
             self._futures.pop(number, None)
 
-    def _read(self, number: int, output: Any) -> Sample:
+    def _read(self, number: int, output: Output) -> Sample:
         if output.finish_reason not in ("stop", "length"):
             raise RunError(f"vLLM ended request {number} with finish_reason={output.finish_reason!r}.")
         tokens = np.array(output.token_ids, np.int32)
@@ -134,3 +146,47 @@ class VllmStream(Stream):
         except ValueError as error:
             raise ValueError(f"vLLM's logprobs for request {number} are missing or not finite.") from error
         return Sample(tokens, logprobs, output.finish_reason, has_stop_token=tokens[-1] in self._stop_ids)
+
+
+class EarlyEnds:
+    """Ends a request once its caller needs no more. Put its rule in `rules`, by name, before the engine gets it.
+
+    vLLM's own stop strings read the text by other rules than ours, so ours takes their place: a request's detokenizer
+    is what tells the engine of a stop string, and the engine then hands back the reply and frees its row.
+    """
+
+    def __init__(self, engine: LLMEngine) -> None:
+        self.rules: dict[str, CanEnd] = {}
+        self._outputs = engine.output_processor
+        self._add_request = self._outputs.add_request
+        self._outputs.add_request = self._add_watched
+
+    def _add_watched(self, request: ScheduledRequest, *arguments: object, **options: object) -> None:
+        self._add_request(request, *arguments, **options)
+        state = self._outputs.request_states[request.request_id]
+        can_end = self.rules.get(state.external_req_id)
+        if can_end:
+            state.detokenizer = _WatchedDetokenizer(state.detokenizer, can_end, state.max_tokens_param)
+
+
+class _WatchedDetokenizer:
+    """vLLM's detokenizer, which also reports a stop when `can_end` allows one."""
+
+    def __init__(self, detokenizer: Any, can_end: CanEnd, max_tokens: int) -> None:
+        self._detokenizer, self._can_end = detokenizer, can_end
+        self._ids = np.empty(max_tokens, np.int32)
+        self._length = self._checked = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._detokenizer, name)
+
+    def update(self, new_token_ids: list[int], stop_terminated: bool) -> str | None:
+        """Takes a step's tokens, and returns the reason to stop, if there is one."""
+        start, self._length = self._length, self._length + len(new_token_ids)
+        self._ids[start : self._length] = new_token_ids
+        reason = self._detokenizer.update(new_token_ids, stop_terminated)
+        unchecked = self._length - self._checked
+        if reason or unchecked < _TOKENS_BETWEEN_CHECKS:
+            return reason
+        self._checked = self._length
+        return "can_end" if self._can_end(self._ids[: self._length], unchecked) else None

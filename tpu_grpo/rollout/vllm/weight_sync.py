@@ -1,28 +1,32 @@
 """Checks a sync before it happens. Tunix only logs a tensor that has no mapping, and pads a misshapen one."""
 
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
+from tunix.generate.mappings import MappingConfig
 from tunix.generate.utils import build_flat_dict
 
 from tpu_grpo.errors import InputError
 from tpu_grpo.models import lora
 from tpu_grpo.models.decoder import Params, flatten
 
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+
 
 class _Target(NamedTuple):
     paths: list[str]  # one a layer, where the actor stacks its layers along `layer_axis`
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: jnp.dtype
     layer_axis: int | None
 
 
 class WeightMap:
     """Which of the engine's tensors each of the actor's becomes."""
 
-    def __init__(self, engine_state: Any, mapping: Any, model_config: Any) -> None:
+    def __init__(self, engine_state: nnx.State, mapping: MappingConfig, model_config: "ModelConfig") -> None:
         self._model = model_config
         # A hook or a transposition may change the shape on the way, and Tunix then checks the result.
         self._reshaped = {*(mapping.to_hf_hook_fns or ()), *(mapping.to_hf_transpose_keys or ())}
