@@ -56,6 +56,7 @@ def main() -> None:
     parser.add_argument("--template", type=Path, metavar="FILE", help="a chat template, in place of a one-line one")
     file = parser.parse_args().template
     _, tokenizer = describe_model("toy")
+    assert tokenizer is not None and tokenizer.eos_token_id is not None
     tokenizer.chat_template = file.read_text() if file else _ONE_LINE
     prompts, reply = PromptBuilder(tokenizer), [*tokenizer.encode("a" * 49), tokenizer.eos_token_id]
     play(prompts, reply, 2, resends=True)  # compiles the template

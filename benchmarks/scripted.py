@@ -25,8 +25,8 @@ from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.stream import TaskStream
 from tpu_grpo.trainer.assembly import build_parts, collector
-from tpu_grpo.trainer.drawing import Drawing, Drawn
 from tpu_grpo.trainer.loading import load_inputs
+from tpu_grpo.trainer.loop import Drawing, Drawn
 
 BATCH = 32
 """Groups an optimiser step."""

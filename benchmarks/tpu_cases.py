@@ -18,9 +18,8 @@ from tpu_grpo.config.loading import load_config
 from tpu_grpo.config.schema import Config
 from tpu_grpo.deploy import compiler
 from tpu_grpo.models.architecture import Architecture
-from tpu_grpo.models.attention import splash
 from tpu_grpo.models.attention.mask import TreeMask
-from tpu_grpo.models.pieces import CHUNK_TOKENS, chunk_size
+from tpu_grpo.models.pieces import CHUNK_TOKENS, SPLASH_BLOCK, chunk_size
 from tpu_grpo.models.sharding import ceil_div
 from tpu_grpo.records import Trajectory
 from tpu_grpo.system.hardware import GIB, find_slice
@@ -132,7 +131,7 @@ def _ours(config: Config, end: np.ndarray, scored: int) -> Case:
     a, _ = configured_model(config)
     update = compiler.slice_update(config, a, SLICE)
     rows, size = end.shape
-    block, chunk = math.gcd(size, splash.BLOCK), chunk_size(size, CHUNK_TOKENS)
+    block, chunk = math.gcd(size, SPLASH_BLOCK), chunk_size(size, CHUNK_TOKENS)
     chunks = ceil_div(scored, chunk)
     # Without a window the mask reads no positions.
     masks = [TreeMask(row, jnp.zeros_like(row), None) for row in jnp.asarray(end).reshape(rows, -1, block)]

@@ -3,7 +3,6 @@
 import gc
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +10,8 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 from tunix.models.llama3.model import Llama3
 from tunix.rl import utils as rl_utils
-from tunix.rl.rl_cluster import Mode, RLCluster, Role, WeightPlacement
+from tunix.rl.rl_cluster import ClusterConfig, Mode, RLCluster, Role, WeightPlacement
+from tunix.rl.rollout.base_rollout import RolloutOutput
 
 from tpu_grpo.config.schema import TRUNCATED_SAMPLING
 from tpu_grpo.errors import InputError
@@ -19,6 +19,8 @@ from tpu_grpo.models import sharding
 from tpu_grpo.models.loading import architecture_of
 from tpu_grpo.rollout.tunix.contract import MaskedRollout, sampling_of
 from tpu_grpo.rollout.tunix.padding import length_mask, mask_extent, pad_logprobs
+
+type _Array = np.ndarray | jax.Array
 
 
 class ShardedRLCluster(RLCluster):
@@ -29,9 +31,9 @@ class ShardedRLCluster(RLCluster):
     not divide B it is split by columns, and where it divides neither, replicated.
     """
 
-    _anchor_policy_state: Any
+    _anchor_policy_state: nnx.State
 
-    def __init__(self, *, cluster_config: Any, **kwargs: Any) -> None:
+    def __init__(self, *, cluster_config: ClusterConfig, **kwargs: object) -> None:
         rollout, engine = cluster_config.rollout_config, cluster_config.rollout_engine
         training = rollout.get(Mode.TRAIN) if isinstance(rollout, dict) else rollout
         if training is not None and sampling_of(training).truncates:
@@ -47,10 +49,10 @@ class ShardedRLCluster(RLCluster):
 
     def get_old_per_token_logps(
         self,
-        prompt_tokens: Any,
-        completion_tokens: Any,
+        prompt_tokens: _Array,
+        completion_tokens: _Array,
         micro_batch_size: int | None = None,
-        completion_mask: Any = None,
+        completion_mask: _Array | None = None,
     ) -> jax.Array:
         """The logprobs of the policy that sampled these rows."""
         if isinstance(self.rollout, MaskedRollout):  # a look-up on the host, which needs no micro-batches
@@ -70,15 +72,15 @@ class ShardedRLCluster(RLCluster):
 
     def get_ref_per_token_logps(
         self,
-        prompt_tokens: Any,
-        completion_tokens: Any,
+        prompt_tokens: _Array,
+        completion_tokens: _Array,
         pad_id: int,
         eos_id: int,
         micro_batch_size: int | None = None,
-        segment_ids: Any = None,
-        segment_positions: Any = None,
-        token_mask: Any = None,
-        completion_mask: Any = None,
+        segment_ids: _Array | None = None,
+        segment_positions: _Array | None = None,
+        token_mask: _Array | None = None,
+        completion_mask: _Array | None = None,
     ) -> jax.Array:
         """The reference model's logprobs. Given `completion_mask`, a sampled token that equals the pad id counts."""
         stock = super().get_ref_per_token_logps
@@ -90,16 +92,16 @@ class ShardedRLCluster(RLCluster):
 
     def get_actor_per_token_logps(
         self,
-        prompt_tokens: Any,
-        completion_tokens: Any,
+        prompt_tokens: _Array,
+        completion_tokens: _Array,
         pad_id: int,
         eos_id: int,
         micro_batch_size: int | None = None,
         temperature: float | None = None,
-        segment_ids: Any = None,
-        segment_positions: Any = None,
-        token_mask: Any = None,
-        completion_mask: Any = None,
+        segment_ids: _Array | None = None,
+        segment_positions: _Array | None = None,
+        token_mask: _Array | None = None,
+        completion_mask: _Array | None = None,
     ) -> jax.Array:
         """The logprobs of the actor as it was at the last weight sync, masked like the reference's."""
         stock = super().get_actor_per_token_logps
@@ -109,7 +111,7 @@ class ShardedRLCluster(RLCluster):
             Role.ACTOR, arrays, completion_mask, pad_id, micro_batch_size,
         )  # fmt: skip
 
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, *args: object, **kwargs: object) -> RolloutOutput:
         """Samples as Tunix does. A sampler that shares the actor's weights first makes them the old policy."""
         # Tunix's learners never sync a sampler that shares the actor, which leaves the old policy at step 0.
         if self._weight_placement is WeightPlacement.SHARED and not self.cluster_config.offload_to_cpu:
@@ -118,7 +120,7 @@ class ShardedRLCluster(RLCluster):
             self.rollout.step = int(self.global_steps)
         return super().generate(*args, **kwargs)
 
-    def update_actor(self, *args: Any, **kwargs: Any) -> None:
+    def update_actor(self, *args: object, **kwargs: object) -> None:
         """Trains as Tunix does, after moving the old policy to the host's memory."""
         # The old policy is about to differ from the actor, and only now needs memory of its own.
         self._anchor_policy_state = rl_utils.put_params_on_memory_kind(self._anchor_policy_state, "pinned_host")
@@ -146,7 +148,7 @@ class ShardedRLCluster(RLCluster):
         score: Callable[[dict[str, np.ndarray]], jax.Array],
         role: Role,
         arrays: dict[str, np.ndarray],
-        completion_mask: Any,
+        completion_mask: _Array | None,
         pad_id: int,
         micro_batch_size: int | None,
     ) -> jax.Array:
@@ -190,12 +192,12 @@ class ShardedRLCluster(RLCluster):
         return jax.make_array_from_callback(logps.shape, NamedSharding(mesh, spec), logps.__getitem__)
 
 
-def _arrays(*values: Any) -> dict[str, np.ndarray]:
+def _arrays(*values: _Array | None) -> dict[str, np.ndarray]:
     names = ("prompt_tokens", "completion_tokens", "segment_ids", "segment_positions", "token_mask")
     return {name: np.asarray(value) for name, value in zip(names, values, strict=True) if value is not None}
 
 
-def _check_batch(prompts: Any, completions: Any, mask: Any) -> None:
+def _check_batch(prompts: _Array, completions: _Array, mask: _Array | None) -> None:
     if not len(prompts) or len(prompts) != len(completions):
         raise ValueError(f"Cannot score {len(prompts)} prompts with {len(completions)} completions.")
     if mask is not None and np.shape(mask) != np.shape(completions):

@@ -9,7 +9,7 @@ from tpu_grpo.records import Message
 if TYPE_CHECKING:
     import tokenizers
 
-type Fields = dict[str, Any]
+Fields = dict[str, Any]
 """Values by name, as a JSON object or a YAML mapping holds them. What they are depends on their names."""
 
 type UserFunction = Callable[..., Any]

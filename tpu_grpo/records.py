@@ -16,6 +16,8 @@ type StopReason = Literal["stop", "length"]
 
 ENVIRONMENT = "environment"
 """The name of the reward that an environment or an agent gives."""
+CONVERSATION = "conversation"
+"""The column in which a reward function gets the messages of such an episode."""
 
 
 @dataclass(frozen=True, slots=True)

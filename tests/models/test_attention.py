@@ -12,6 +12,7 @@ from tests.models import trees
 from tpu_grpo.models.attention import splash
 from tpu_grpo.models.attention.mask import ATTENTION_RESULT, TreeMask
 from tpu_grpo.models.attention.tree import tree_attention
+from tpu_grpo.models.pieces import SPLASH_BLOCK
 
 KERNELS = ["xla", "splash"]
 
@@ -127,7 +128,7 @@ def test_remat_that_saves_the_result_runs_the_forward_kernel_once(kernel, primit
 def test_no_array_outgrows_the_list_of_patterns_and_no_layer_keeps_a_copy_of_it(wrap, window):
     length = 65536
     largest = max(x.aval.size for equation in layers_gradient("splash", length, wrap, window) for x in equation.outvars)
-    assert largest <= (4 if window is None else 8) * splash.BLOCK * length
+    assert largest <= (4 if window is None else 8) * SPLASH_BLOCK * length
 
 
 def test_a_window_must_hold_the_query():

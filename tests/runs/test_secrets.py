@@ -16,7 +16,8 @@ from tpu_grpo.config.secrets import written_credentials
 from tpu_grpo.records import Task
 from tpu_grpo.runs.dashboards import Dashboards
 from tpu_grpo.runs.folder import RunFolder, claim
-from tpu_grpo.system import credentials, redaction, terminal
+from tpu_grpo.system import redaction, terminal
+from tpu_grpo.trainer.task_split import credentials_in_columns
 
 TOKEN, KEY = "hf_madeUpForThisTest", "sk-made-up-0123456789"
 CODE = """
@@ -181,7 +182,7 @@ def test_a_stored_run_goes_on_with_its_own_credential_and_takes_no_new_one(tmp_p
     Path("mine.py").write_text(f"def f(completions, api_key): return [api_key == {KEY!r}] * len(completions)")
     config = load_config(None, ["rewards=mine.py:f", f"rewards.0.args.api_key={KEY}", "run.dir=run", "train.steps=1"])
     with monkeypatch.context() as as_released:
-        as_released.setattr("tpu_grpo.trainer.loading._check_credentials", lambda *_: None)
+        as_released.setattr("tpu_grpo.runs.earlier_releases.check_credentials", lambda *_: None)
         GRPOTrainer(config).train()
     assert cli.main(["train", "run", "train.steps=2"]) == 0
     assert "Override it with ${env:NAME}" in capsys.readouterr().err
@@ -251,5 +252,5 @@ def test_a_column_holds_credentials_by_its_name_or_by_repeating_one_and_not_for_
         ordinary = {"key": digest, "answer_key": 10_000_000 + i, "secret": digest, "code": "login(password=candidate)"}
         return ordinary | {"api_key": digest, "info": {"url": "https://judge.invalid/?token=x9y8z7w6v5u4t3"}}
 
-    found = credentials.in_columns([Task(str(i), [], row(i)) for i in range(200)])
+    found = credentials_in_columns([Task(str(i), [], row(i)) for i in range(200)])
     assert {name: len(texts) for name, texts in found.items()} == {"api_key": 200, "info": 1}

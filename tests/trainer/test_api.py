@@ -25,7 +25,7 @@ from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.system import guest
 from tpu_grpo.system.signals import StopSignals, owning_the_process
 from tpu_grpo.trainer.arguments import read_arguments
-from tpu_grpo.trainer.length import with_length
+from tpu_grpo.trainer.grpo_trainer import with_length
 
 ROWS = [{"prompt": f"{letter}{count}=", "answer": letter * count} for letter in "abc" for count in (1, 2, 3, 4)]
 

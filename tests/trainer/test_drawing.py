@@ -22,7 +22,7 @@ from tpu_grpo.tasks.history import History, TaskHook
 from tpu_grpo.tasks.preparing import TaskPreparer
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.tasks.stream import TaskStream
-from tpu_grpo.trainer.drawing import Drawing
+from tpu_grpo.trainer.loop import Drawing
 
 PROMPTS = PromptBuilder(tokenizer(PLAIN))
 

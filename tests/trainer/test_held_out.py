@@ -66,8 +66,8 @@ def test_a_run_keeps_its_split_on_resume_and_in_eval(tmp_path, monkeypatch, is_o
         folder.metrics.append([{"step": 1}])
 
     seen = []
-    monkeypatch.setattr("tpu_grpo.trainer.training.train", lambda inputs, *_: seen.append(inputs))
-    monkeypatch.setattr("tpu_grpo.trainer.comparison.compare", lambda inputs, *_: seen.append(inputs))
+    monkeypatch.setattr("tpu_grpo.GRPOTrainer._run", lambda _self, inputs, *_: seen.append(inputs))
+    monkeypatch.setattr("tpu_grpo.GRPOTrainer._compare", lambda _self, inputs, *_: seen.append(inputs))
     assert cli.main(["train", *settings]) == 0
     assert cli.main(["eval", str((tmp_path / "run").rename(tmp_path / "moved"))]) == 0
     assert [(inputs.tasks, inputs.eval_tasks) for inputs in seen] == [(trained_on, held_out)] * 2

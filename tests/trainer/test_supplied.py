@@ -12,8 +12,8 @@ from tests import support
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
+from tpu_grpo.trainer.arguments import Supplied
 from tpu_grpo.trainer.loading import load_inputs
-from tpu_grpo.trainer.supplied import Supplied
 from tpu_grpo.trainer.task_split import read_data
 
 ROWS = [{"id": n, "Question": f"{n}+1", "answer": [n + 1]} for n in range(6)]

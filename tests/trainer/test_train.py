@@ -84,9 +84,7 @@ def test_a_step_tokenises_each_prompt_once(tmp_path, monkeypatch, config):
 
 
 def test_running_out_of_memory_is_one_message(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(
-        "tpu_grpo.trainer.training.train", lambda *_: jax.numpy.zeros((2**25, 2**25)).block_until_ready()
-    )
+    monkeypatch.setattr("tpu_grpo.GRPOTrainer._run", lambda *_: jax.numpy.zeros((2**25, 2**25)).block_until_ready())
     assert cli.main(["train", f"run.dir={tmp_path}"]) == 1
     assert "ran out of memory" in capsys.readouterr().err
 

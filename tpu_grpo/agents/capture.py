@@ -98,7 +98,7 @@ class _Choice:
         return len(ids)
 
 
-def _captures(choices: dict[int, _Choice], shared_prompt: Any, usage: Any) -> list[Capture]:
+def _captures(choices: dict[int, _Choice], shared_prompt: object, usage: object) -> list[Capture]:
     if not choices:
         raise CaptureError(f"The reply has no choices, and so no token ids. {_CURE}")
     captures = []
@@ -118,7 +118,7 @@ def _captures(choices: dict[int, _Choice], shared_prompt: Any, usage: Any) -> li
     return captures
 
 
-def _choices(reply: Any, where: str) -> Iterator[tuple[int, Mapping[str, Any]]]:
+def _choices(reply: object, where: str) -> Iterator[tuple[int, Mapping[str, Any]]]:
     if not isinstance(reply, Mapping):
         raise CaptureError(f"{where} is a {type(reply).__name__}, not a dict. Parse its JSON, or call .model_dump().")
     if reply.get("error") or reply.get("object") == "error":
@@ -133,7 +133,7 @@ def _choices(reply: Any, where: str) -> Iterator[tuple[int, Mapping[str, Any]]]:
         yield index, choice
 
 
-def _entries(logprobs: Any, where: str) -> list[Mapping[str, Any]]:
+def _entries(logprobs: object, where: str) -> list[Mapping[str, Any]]:
     """The logprobs in the chat layout, one object a token; completions have parallel lists instead."""
     if logprobs is None:
         return []
@@ -172,11 +172,11 @@ def _id_list(values: Any, where: str) -> list[int]:
     return list(values)
 
 
-def _is_id(value: Any) -> bool:
+def _is_id(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**31
 
 
-def _logprob(value: Any, where: str) -> float:
+def _logprob(value: object, where: str) -> float:
     # Rounding can leave a certain token's logprob just above 0.
     if isinstance(value, bool) or not isinstance(value, int | float) or not _NO_LOGPROB < value < 1e-3:
         raise CaptureError(
@@ -186,7 +186,7 @@ def _logprob(value: Any, where: str) -> float:
     return float(value)
 
 
-def _counted(usage: Any) -> int | None:
+def _counted(usage: object) -> int | None:
     return usage.get("completion_tokens") if isinstance(usage, Mapping) else None
 
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from tpu_grpo.agents.serving import ApiError
 from tpu_grpo.episodes.session import Reply
+from tpu_grpo.protocols import Fields
 from tpu_grpo.records import Message
 
 Limit = Annotated[int, Field(ge=1)]
@@ -18,7 +19,7 @@ Stops = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isin
 """Stop strings, which a client may give as one string or as a list."""
 
 
-def _text(content: Any) -> Any:
+def _text(content: object) -> Any:
     if not isinstance(content, list):
         return content
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
@@ -31,13 +32,13 @@ class _Part(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_unset(cls, value: Any) -> Any:
+    def _null_is_unset(cls, value: object) -> Any:
         return {name: item for name, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
 class _Function(_Part):
     name: str
-    arguments: str | dict[str, Any] = "{}"
+    arguments: str | Fields = "{}"
 
 
 class _ToolCall(_Part):
@@ -66,7 +67,7 @@ class ChatRequest(_Part):
     """The fields of a chat request that the endpoint acts on. Others are let through, and null means unset."""
 
     messages: Annotated[list[_Message], Field(min_length=1)]
-    tools: list[dict[str, Any]] = Field(default_factory=list)
+    tools: list[Fields] = Field(default_factory=list)
     tool_choice: Any = "auto"
     max_tokens: Limit | None = None
     max_completion_tokens: Limit | None = None
@@ -78,7 +79,7 @@ class ChatRequest(_Part):
     return_token_ids: bool = False
 
 
-def parse_request(body: dict[str, Any]) -> ChatRequest:
+def parse_request(body: Fields) -> ChatRequest:
     """Validates a request's body. Its first fault becomes a 400 that names the field."""
     try:
         return ChatRequest.model_validate(body)
@@ -88,7 +89,7 @@ def parse_request(body: dict[str, Any]) -> ChatRequest:
         raise ApiError(400, f"{where}: {first['msg']}. Correct the request.", param=where) from None
 
 
-def _decoded(arguments: str | dict[str, Any]) -> Any:
+def _decoded(arguments: str | Fields) -> Any:
     """Templates encode the arguments themselves."""
     try:
         return json.loads(arguments) if isinstance(arguments, str) else arguments
@@ -96,15 +97,13 @@ def _decoded(arguments: str | dict[str, Any]) -> Any:
         return arguments
 
 
-def choice(
-    index: int, reply: Reply, message: Message, request: ChatRequest, decode: Callable[..., str]
-) -> dict[str, Any]:
+def choice(index: int, reply: Reply, message: Message, request: ChatRequest, decode: Callable[..., str]) -> Fields:
     """One item of a completion's `choices`, with logprobs and token ids if the request asked for them."""
     calls_tools = "tool_calls" in message and reply.stop_reason == "stop"
     finish_reason = "tool_calls" if calls_tools else reply.stop_reason
-    found: dict[str, Any] = {"index": index, "message": message, "finish_reason": finish_reason, "logprobs": None}
+    found: Fields = {"index": index, "message": message, "finish_reason": finish_reason, "logprobs": None}
     if request.logprobs:
-        entries: list[dict[str, Any]] = [
+        entries: list[Fields] = [
             {"token": decode([token]), "logprob": value, "bytes": None, "top_logprobs": []}
             for token, value in zip(reply.tokens, reply.logprobs, strict=True)
         ]
@@ -114,7 +113,7 @@ def choice(
     return found
 
 
-def completion(model: str, choices: list[dict[str, Any]], replies: Sequence[Reply]) -> dict[str, Any]:
+def completion(model: str, choices: list[Fields], replies: Sequence[Reply]) -> Fields:
     """The whole body of an answer. Its `usage` counts the prompt once, however many choices there are."""
     prompt, sampled = len(replies[0].prompt), sum(len(reply.tokens) for reply in replies)
     return {
@@ -127,12 +126,12 @@ def completion(model: str, choices: list[dict[str, Any]], replies: Sequence[Repl
     }
 
 
-def chunks(whole: dict[str, Any], include_usage: bool) -> Iterator[dict[str, Any]]:
+def chunks(whole: Fields, include_usage: bool) -> Iterator[Fields]:
     """A finished completion as a stream. The samplers return whole replies, so there is nothing to send earlier."""
     head = {key: whole[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
     for each in whole["choices"]:
         rest = dict(each)
-        empty: dict[str, Any] = {"index": each["index"], "delta": {}, "logprobs": None, "finish_reason": None}
+        empty: Fields = {"index": each["index"], "delta": {}, "logprobs": None, "finish_reason": None}
         delta, reason = dict(rest.pop("message")), rest.pop("finish_reason")
         if "tool_calls" in delta:
             delta["tool_calls"] = [call | {"index": i} for i, call in enumerate(delta["tool_calls"])]

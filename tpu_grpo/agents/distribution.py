@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tpu_grpo.protocols import Fields
+
 NEUTRAL = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 """The value at which each of these parameters changes nothing."""
 _RESHAPING = ("logit_bias", "allowed_token_ids", "bad_words", "min_tokens", "use_beam_search", "structured_outputs")
 
 
-def reshaping(body: Mapping[str, Any]) -> dict[str, Any]:
+def reshaping(body: Mapping[str, Any]) -> Fields:
     """What this request sets to truncate, penalise or constrain sampling. Temperature is not among them."""
     found = {name: body[name] for name, neutral in NEUTRAL.items() if body.get(name) not in (None, neutral)}
     if found.get("top_k") == -1:

@@ -6,7 +6,6 @@ import itertools
 import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -17,6 +16,7 @@ from tpu_grpo.agents.serving import ApiError
 from tpu_grpo.agents.tool_calls import ToolCalls
 from tpu_grpo.episodes.session import EpisodeFailed, Session
 from tpu_grpo.errors import InputError
+from tpu_grpo.protocols import Fields
 from tpu_grpo.system import terminal
 
 MAX_EMPTY_REPLIES = 100
@@ -33,7 +33,7 @@ class Line:
         self.key = ""
         self.empty_replies = 0
         self.tool_calls = ToolCalls()
-        self.answers: dict[int, Future[dict[str, Any]]] = {}
+        self.answers: dict[int, Future[Fields]] = {}
         # A shared pool would deadlock once it is full, since in lockstep every call waits for the others.
         self.worker = ThreadPoolExecutor(1)
 
@@ -107,7 +107,7 @@ class Endpoint:
         events = map(serving.event, chat.chunks(whole, asked.stream_options.include_usage))
         return Response(b"".join([*events, serving.END_OF_STREAM]), media_type="text/event-stream")
 
-    def _check_sampling(self, body: dict[str, Any]) -> None:
+    def _check_sampling(self, body: Fields) -> None:
         """A preference about sampling is ignored. A constraint on the reply is refused, as the agent relies on it."""
         names = [*distribution.reshaping(body), *(name for name in ("functions", "function_call") if body.get(name))]
         constraints = [name for name in names if name not in _SAMPLER_SETTINGS]
@@ -130,7 +130,7 @@ class Endpoint:
         for name in filter(self._first_time, names):
             terminal.warn(f"The agent sets {name}, which is ignored: the run's config decides how to sample.")
 
-    def _answer(self, line: Line, asked: chat.ChatRequest) -> dict[str, Any]:
+    def _answer(self, line: Line, asked: chat.ChatRequest) -> Fields:
         session, limit = line.session, asked.max_completion_tokens or asked.max_tokens
         messages = [line.tool_calls.as_sampled(message.for_template()) for message in asked.messages]
         render = session.prompts.render

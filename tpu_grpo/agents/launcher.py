@@ -16,6 +16,7 @@ import socket
 import sys
 import sysconfig
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any, SupportsFloat
 
 from tpu_grpo.agents.keeper import forked, keep
@@ -82,7 +83,7 @@ def _prepare_function(spec: str) -> Callable[[], None]:
     return functools.partial(_run_function, spec)
 
 
-def _warm_up(openai: Any, url: str) -> None:
+def _warm_up(openai: ModuleType, url: str) -> None:
     """The client loads most of itself during its first call. This one goes to the trainer, which refuses its key."""
     # It only saves time, so it may fail in whatever way another version of the client does.
     with contextlib.suppress(Exception), openai.OpenAI(base_url=url, api_key="none", max_retries=0) as client:
@@ -105,7 +106,7 @@ def _run_function(spec: str) -> None:
         json.dump(_as_json(value), file)
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> Any:
     """What an agent may return, in JSON's types. Anything else ends its process with a message."""
     if isinstance(value, str | SupportsFloat | None):
         return _scalar(value)

@@ -18,6 +18,7 @@ from tpu_grpo.agents import distribution, serving
 from tpu_grpo.agents.capture import Capture, CaptureError, capture_stream, capture_tokens, event_data, split_events
 from tpu_grpo.agents.recording import Recorder
 from tpu_grpo.agents.serving import ApiError
+from tpu_grpo.protocols import Fields
 from tpu_grpo.system import terminal
 
 _PASSED_HEADERS = ("content-type", "retry-after", "x-request-id")
@@ -50,7 +51,7 @@ class Proxy:
         self.app = serving.application(routes, self._lifespan)
 
     @contextlib.asynccontextmanager
-    async def _lifespan(self, _: Any) -> AsyncIterator[None]:
+    async def _lifespan(self, _: object) -> AsyncIterator[None]:
         async with self._upstream:
             yield
 
@@ -105,7 +106,7 @@ class Proxy:
         self._record(episode, sent, lambda: capture_tokens(value))
         return serving.json_response(_as_asked(value, asked), reply.status_code, _headers(reply))
 
-    async def _forward(self, path: str, sent: dict[str, Any]) -> httpx.Response:
+    async def _forward(self, path: str, sent: Fields) -> httpx.Response:
         """A stream comes back open and unread, and any other reply whole."""
         reply = await self._upstream.send(self._upstream.build_request("POST", path, json=sent), stream=True)
         if not _is_stream(reply):
@@ -114,7 +115,7 @@ class Proxy:
         return reply
 
     async def _relay(
-        self, reply: httpx.Response, episode: _Episode, asked: dict[str, Any], sent: dict[str, Any]
+        self, reply: httpx.Response, episode: _Episode, asked: Fields, sent: Fields
     ) -> AsyncIterator[bytes]:
         received, rest = bytearray(), b""
         # A client may hang up, or call again, as soon as it sees a finish_reason; so that waits for the record.
@@ -144,7 +145,7 @@ class Proxy:
                 await reply.aclose()
         yield b"".join(held)
 
-    def _record(self, episode: _Episode, sent: dict[str, Any], capture: Callable[[], list[Capture]]) -> None:
+    def _record(self, episode: _Episode, sent: Fields, capture: Callable[[], list[Capture]]) -> None:
         if episode.finished:
             terminal.warn(f"Episode {episode.id} finished during one of its calls, which is not recorded.")
             return
@@ -209,7 +210,7 @@ def _upstream_faults() -> Iterator[None]:
         raise ApiError(502, message, "upstream_error") from None
 
 
-def _asking_for_ids(asked: dict[str, Any], chat: bool) -> dict[str, Any]:
+def _asking_for_ids(asked: Fields, chat: bool) -> Fields:
     # vLLM takes what a request leaves unset from generation_config.json, where a top_k would bend the samples.
     defaults = {"temperature": 1, **distribution.NEUTRAL}
     sent = asked | {name: value for name, value in defaults.items() if asked.get(name) is None}
@@ -224,7 +225,7 @@ def _asking_for_ids(asked: dict[str, Any], chat: bool) -> dict[str, Any]:
     return sent
 
 
-def _as_asked(reply: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
+def _as_asked(reply: Fields, asked: Fields) -> Fields:
     """Removes what only the proxy asked for."""
     for part in (reply, *_choices(reply)):
         if not asked.get("return_token_ids"):
@@ -242,7 +243,7 @@ def _as_asked(reply: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
     return reply
 
 
-def _relayed(event: bytes, asked: dict[str, Any]) -> tuple[bytes, bool]:
+def _relayed(event: bytes, asked: Fields) -> tuple[bytes, bool]:
     """What the client gets of an event, and whether that closes a choice or the stream."""
     data = event_data(event)
     if data is None:
@@ -257,21 +258,21 @@ def _relayed(event: bytes, asked: dict[str, Any]) -> tuple[bytes, bool]:
     return serving.event(_as_asked(chunk, asked)), closing or "error" in chunk
 
 
-def _wants_logprobs(asked: dict[str, Any]) -> bool:
+def _wants_logprobs(asked: Fields) -> bool:
     return asked.get("logprobs") is not None and asked["logprobs"] is not False  # 0 asks /v1/completions for them
 
 
-def _stream_options(asked: dict[str, Any]) -> dict[str, Any]:
+def _stream_options(asked: Fields) -> Fields:
     options = asked.get("stream_options")
     return options if isinstance(options, dict) else {}
 
 
-def _choices(reply: dict[str, Any]) -> list[dict[str, Any]]:
+def _choices(reply: Fields) -> list[Fields]:
     choices = reply.get("choices")
     return [choice for choice in choices if isinstance(choice, dict)] if isinstance(choices, list) else []
 
 
-def _parsed(data: bytes) -> dict[str, Any] | None:
+def _parsed(data: bytes) -> Fields | None:
     try:
         value = json.loads(data)
     except ValueError:

@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from etils import epath
@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from tpu_grpo.agents.capture import Capture, CaptureError
 from tpu_grpo.errors import InputError
+from tpu_grpo.protocols import Fields
 from tpu_grpo.records import Episode, Trajectory
 from tpu_grpo.tasks.json_files import json_rows
 from tpu_grpo.tasks.text_files import read_lines
@@ -146,7 +147,7 @@ def read_recording(path: str | os.PathLike[str]) -> dict[str, Episode]:
     return {name: Episode(tuple(each.trajectories), reward=rewards.get(name)) for name, each in branches.items()}
 
 
-def _parse(row: dict[str, Any], where: str) -> _Call | _Finish:
+def _parse(row: Fields, where: str) -> _Call | _Finish:
     version = row.get("format")
     if type(version) is not int:
         raise InputError(f"{where}: the line has no format number. Give a file that `tpu-grpo proxy` wrote.")

@@ -17,6 +17,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tpu_grpo.errors import RunError
+from tpu_grpo.protocols import Fields
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
-async def read_object(request: Request) -> dict[str, Any]:
+async def read_object(request: Request) -> Fields:
     """The body as a JSON object; an empty body is an empty object."""
     too_large = ApiError(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less.", "request_too_large")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
@@ -100,17 +101,17 @@ async def read_object(request: Request) -> dict[str, Any]:
     return value
 
 
-def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     """The value as compact, ASCII-only JSON."""
     return Response(_encode(value), status, headers, "application/json")
 
 
-def event(value: Any) -> bytes:
+def event(value: object) -> bytes:
     """The value as one server-sent event of a stream."""
     return b"data: " + _encode(value) + b"\n\n"
 
 
-def _encode(value: Any) -> bytes:
+def _encode(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 

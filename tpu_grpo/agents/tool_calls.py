@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tpu_grpo.episodes.action_syntax import parameter_value, read_function
+from tpu_grpo.protocols import Fields
 from tpu_grpo.records import Message
 from tpu_grpo.tasks.thinking import CLOSING, OPENING, TAG
 
-type Call = dict[str, Any]
+type Call = Fields
 """A function's `name`, and its `arguments` as a dict."""
 
 _MARK = re.compile(f"<tool_call>|{TAG.pattern}")
@@ -25,7 +26,7 @@ class ToolCalls:
         self._count = 0
         self._texts: dict[str, str] = {}
 
-    def message(self, text: str, tools: Sequence[Any] = (), thinking: bool = False) -> Message:
+    def message(self, text: str, tools: Sequence[Fields] = (), thinking: bool = False) -> Message:
         """The reply as the client gets it. Text that is no well-formed call stays content.
 
         `thinking` says that the prompt has opened a `<think>`.
@@ -48,7 +49,7 @@ class ToolCalls:
         return {"role": "assistant", "content": text} if text else message
 
 
-def _identity(content: str, calls: list[dict[str, Any]]) -> str:
+def _identity(content: str, calls: list[Fields]) -> str:
     return json.dumps([content.strip(), calls], sort_keys=True)
 
 
@@ -56,7 +57,7 @@ def _encoded(function: Call) -> str:
     return json.dumps(function["arguments"], ensure_ascii=False)
 
 
-def _split(text: str, tools: Sequence[Any], thinking: bool) -> tuple[str, list[Call]]:
+def _split(text: str, tools: Sequence[Fields], thinking: bool) -> tuple[str, list[Call]]:
     """The content and the calls, read from left to right, so that a tag within a call's arguments is no tag."""
     content, position, answer_starts = "", 0, not thinking
     calls: list[Call] = []
@@ -87,7 +88,7 @@ def _split(text: str, tools: Sequence[Any], thinking: bool) -> tuple[str, list[C
             position, thinking = mark.end(), False
 
 
-def _calls_at(text: str, position: int, tools: Sequence[Any], tagged: bool) -> tuple[list[Call], int]:
+def _calls_at(text: str, position: int, tools: Sequence[Fields], tagged: bool) -> tuple[list[Call], int]:
     """The calls that follow one another from here, and where the next thing starts."""
     calls: list[Call] = []
     while True:
@@ -111,7 +112,7 @@ def _json_at(text: str, start: int, tagged: bool) -> tuple[list[Call], int] | No
     return calls, end
 
 
-def _call(value: Any, tagged: bool) -> Call:
+def _call(value: object, tagged: bool) -> Call:
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         raise ValueError("A call has a name.")
     arguments = value.get("arguments", value.get("parameters"))
@@ -124,7 +125,7 @@ def _call(value: Any, tagged: bool) -> Call:
     return {"name": value["name"], "arguments": arguments}
 
 
-def _function_at(text: str, start: int, tools: Sequence[Any]) -> tuple[list[Call], int] | None:
+def _function_at(text: str, start: int, tools: Sequence[Fields]) -> tuple[list[Call], int] | None:
     """The XML form writes 7 and "7" alike, so the tool's schema tells them apart."""
     function = read_function(text, start)
     if function is None:
@@ -138,7 +139,7 @@ def _function_at(text: str, start: int, tools: Sequence[Any]) -> tuple[list[Call
     return [{"name": function.name, "arguments": arguments}], function.end
 
 
-def _parameters(tools: Sequence[Any], name: str) -> dict[str, Any]:
+def _parameters(tools: Sequence[Fields], name: str) -> Fields:
     for tool in tools:
         match tool:
             case {"function": {"name": found, "parameters": dict(parameters)}} if found == name:
@@ -146,9 +147,9 @@ def _parameters(tools: Sequence[Any], name: str) -> dict[str, Any]:
     return {}
 
 
-def _alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
+def _alternatives(schema: object, root: Fields) -> list[Fields]:
     """The schema, and all that it refers to or is made of. `root` is the document in which a `$ref` points."""
-    found: list[dict[str, Any]] = []
+    found: list[Fields] = []
     waiting = [schema]
     while waiting:
         each = waiting.pop()
@@ -165,10 +166,10 @@ def _alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
     return found
 
 
-def _types(root: dict[str, Any], parameter: str) -> list[Any]:
+def _types(root: Fields, parameter: str) -> list[object]:
     """The names of the JSON types that a tool's parameter may have."""
     listings = [each["properties"] for each in _alternatives(root, root) if isinstance(each.get("properties"), dict)]
-    names: list[Any] = []
+    names: list[object] = []
     for schema in (each for listing in listings for each in _alternatives(listing.get(parameter), root)):
         match schema:
             case {"type": list(several)}:

@@ -36,7 +36,7 @@ _SCHEMA_ITEMS = 65_000  # llguidance writes a rule for each item, and panics at 
 _COUNTING_KEYWORDS = ("minItems", "maxItems")
 
 
-def nests_too_deep(value: Any) -> bool:
+def nests_too_deep(value: object) -> bool:
     """Whether lists and mappings lie within one another more than `MAX_DEPTH` deep."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
@@ -67,7 +67,7 @@ def exceeded_limits(config: Config, exempt: Collection[str] = ()) -> list[str]:
     return [f"{what} is {amount:,}, above the limit of {limit:,}." for what, amount, limit in amounts if amount > limit]
 
 
-def _value(config: Config, key: str) -> Any:
+def _value(config: Config, key: str) -> float:
     """0 if it is not set."""
     value: Any = config
     for name in key.split("."):
@@ -75,7 +75,7 @@ def _value(config: Config, key: str) -> Any:
     return value or 0
 
 
-def _item_counts(schema: Any) -> Iterator[tuple[str, float]]:
+def _item_counts(schema: object) -> Iterator[tuple[str, float]]:
     if isinstance(schema, list):
         for part in schema:
             yield from _item_counts(part)

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 import typing
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -12,10 +11,12 @@ import yaml
 from pydantic import ValidationError
 
 from tpu_grpo.config import limits
+from tpu_grpo.config.marks import inner_section, resolve_paths
 from tpu_grpo.config.schema import Config, Section
 from tpu_grpo.config.suggestions import suggest
 from tpu_grpo.config.yaml_text import dump_yaml, parse_yaml
 from tpu_grpo.errors import InputError
+from tpu_grpo.protocols import Fields
 from tpu_grpo.system import redaction
 
 FORMAT_VERSION = 1
@@ -24,14 +25,12 @@ FORMAT_VERSION = 1
 _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-type Override = str | tuple[str, Any]
+type Override = str | tuple[str, object]
 """`key=value` as the command line has it, or a dotted key with its value."""
 
 _PROBLEMS_SHOWN = 50
 _EITHER_KEY = {"eval": ("path", "holdout"), "train": ("steps", "epochs")}
 """On the command line, one key of such a pair replaces the file's other."""
-_PATH_KEYS = (("model", "name"), ("data", "path"), ("eval", "path"))
-_CODE_KEYS = (("data", "task_hook"), *(("episode", k) for k in ("environment", "parser", "agent", "health_check")))
 
 
 def load_config(name: str | None = None, overrides: Sequence[Override] = ()) -> Config:
@@ -51,7 +50,7 @@ def parse_config(
     return build_config(parse_sections(content, source), source, overrides, base, name)
 
 
-def parse_sections(content: bytes, source: str) -> dict[str, Any]:
+def parse_sections(content: bytes, source: str) -> Fields:
     """A config file's sections as plain values, not yet checked."""
     raw = parse_yaml(content, source) or {}
     if not isinstance(raw, dict):
@@ -63,7 +62,7 @@ def parse_sections(content: bytes, source: str) -> dict[str, Any]:
 
 
 def build_config(
-    sections: dict[str, Any],
+    sections: Fields,
     source: str,
     overrides: Sequence[Override] = (),
     base: Path = Path(),
@@ -116,21 +115,20 @@ def shown_config(config: Config) -> str:
     return dump_yaml({"format_version": FORMAT_VERSION} | redaction.without_secrets(config.model_dump()))
 
 
-def by_key(config: Config) -> dict[str, Any]:
+def by_key(config: Config) -> Fields:
     """Each section's values under dotted keys, and the list of `rewards` whole."""
     sections = config.model_dump()
     values = {"rewards": sections.pop("rewards")}
     return values | {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
 
 
-def known_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def known_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, object]]:
     """Every dotted key with its type."""
     for name, field in section.model_fields.items():
-        options = [field.annotation, *typing.get_args(field.annotation)]
-        inner = [x for x in options if isinstance(x, type) and issubclass(x, Section)]
+        inner = inner_section(field)
         yield prefix + name, field.annotation
         if inner:
-            yield from known_keys(inner[0], f"{prefix}{name}.")
+            yield from known_keys(inner, f"{prefix}{name}.")
 
 
 def _find(name: str) -> Path:
@@ -150,7 +148,7 @@ def _find(name: str) -> Path:
     )
 
 
-def _read_setting(setting: str) -> tuple[str, Any]:
+def _read_setting(setting: str) -> tuple[str, object]:
     key, equals, text = setting.partition("=")
     if not equals or not key:
         raise InputError(f"Expected key=value, such as train.steps=10, not {setting!r}.")
@@ -166,7 +164,7 @@ def _read_setting(setting: str) -> tuple[str, Any]:
     return key, value
 
 
-def _apply(raw: dict[str, Any], key: str, value: Any) -> None:
+def _apply(raw: Fields, key: str, value: object) -> None:
     is_known = key in dict(known_keys())
     *parents, last = key.split(".")
     node: Any = raw
@@ -189,7 +187,7 @@ def _apply(raw: dict[str, Any], key: str, value: Any) -> None:
         del node[last]
 
 
-def _is_text_type(annotation: Any) -> bool:
+def _is_text_type(annotation: object) -> bool:
     if typing.get_origin(annotation) is typing.Annotated:
         annotation = typing.get_args(annotation)[0]
     return annotation is str
@@ -201,36 +199,12 @@ def _is_text_argument(key: str, text: str) -> bool:
     return "args." in key and (key.endswith(".pattern") or has_bare_hash)
 
 
-def _resolve_paths(raw: dict[str, Any], base: Path) -> None:
-    def resolve(value: Any) -> Any:
-        if not isinstance(value, str) or not value:
-            return value
-        file, colon, attribute = value.rpartition(":") if re.search(r"\.py:\w+$", value) else (value, "", "")
-        path = base / os.path.expanduser(file)
-        return f"{path.absolute()}{colon}{attribute}" if os.path.exists(path) else value
-
-    for section, key in _PATH_KEYS:
-        if isinstance(raw.get(section), dict) and raw[section].get(key) not in (None, "toy"):
-            raw[section][key] = resolve(raw[section][key])
-    maxtext = raw["model"].get("maxtext") if isinstance(raw.get("model"), dict) else None
-    if isinstance(maxtext, dict) and "checkpoint" in maxtext:
-        maxtext["checkpoint"] = resolve(maxtext["checkpoint"])
-    for section, key in _CODE_KEYS:
-        if isinstance(raw.get(section), dict) and ".py:" in str(raw[section].get(key)):
-            raw[section][key] = resolve(raw[section][key])
-    episode = raw.get("episode")
-    if isinstance(episode, dict):
-        args, words = episode.get("args"), episode.get("command")
-        if isinstance(args, dict):
-            episode["args"] = {key: resolve(value) if ".py:" in str(value) else value for key, value in args.items()}
-        if isinstance(words, list):  # only files: `python` may also be a folder's name
-            episode["command"] = [resolve(word) if os.path.isfile(base / str(word)) else word for word in words]
+def _resolve_paths(raw: Fields, base: Path) -> None:
+    """First gives each reward its long form, in which its function has a key."""
     if raw.get("rewards") is not None:
         rewards = raw["rewards"] if isinstance(raw["rewards"], list | tuple) else [raw["rewards"]]
         raw["rewards"] = [{"function": reward} if isinstance(reward, str) else reward for reward in rewards]
-        for reward in raw["rewards"]:
-            if isinstance(reward, dict) and ".py:" in str(reward.get("function")):
-                reward["function"] = resolve(reward["function"])
+    resolve_paths(raw, base)
 
 
 def _refusal(source: str, problems: Sequence[str]) -> InputError:
@@ -256,6 +230,6 @@ def _explain(error: ValidationError) -> list[str]:
     return problems
 
 
-def _suggest(key: str, value: Any) -> str:
+def _suggest(key: str, value: object) -> str:
     meant = suggest(key, value, [name for name, _ in known_keys()])
     return f" Did you mean {meant}?" if meant else " The settings are listed in docs/configuration.md."

@@ -10,6 +10,7 @@ from typing import Any
 from tpu_grpo.config.loading import parse_config
 from tpu_grpo.config.yaml_text import dump_yaml, parse_yaml
 from tpu_grpo.errors import InputError
+from tpu_grpo.protocols import Fields
 
 SAME = {
     "model_name": "model.maxtext.name",
@@ -101,7 +102,7 @@ _DIFFERENCES = (
 
 def translate(words: Sequence[str]) -> tuple[str, list[str]]:
     """Our config as YAML, and a line for each key that had no counterpart. The YAML has those as comments."""
-    given: dict[str, Any] = {}
+    given: Fields = {}
     for word in words:
         key, equals, text = word.partition("=")
         if equals and not Path(word).is_file():
@@ -116,7 +117,7 @@ def translate(words: Sequence[str]) -> tuple[str, list[str]]:
         ours = _convert(theirs)
     except (TypeError, ValueError) as error:
         raise InputError(f"Cannot translate these settings: {error}") from error
-    nested: dict[str, Any] = {}
+    nested: Fields = {}
     for key, value in ours.items():
         *sections, last = key.split(".")
         node = nested
@@ -134,7 +135,7 @@ def translate(words: Sequence[str]) -> tuple[str, list[str]]:
     return "".join(f"# {line}\n" for line in notes) + text, left
 
 
-def _convert(theirs: dict[str, Any]) -> dict[str, Any]:
+def _convert(theirs: Fields) -> Fields:
     """Removes from `theirs` each key that it uses."""
     renamed = {our_key: theirs.pop(key, None) for key, our_key in SAME.items()}
     ours = {key: value for key, value in renamed.items() if value not in (None, "", -1)}
@@ -174,7 +175,7 @@ def _convert(theirs: dict[str, Any]) -> dict[str, Any]:
     return ours
 
 
-def _schedule(theirs: dict[str, Any], steps: int, iterations: int) -> dict[str, Any]:
+def _schedule(theirs: Fields, steps: int, iterations: int) -> Fields:
     """MaxText's is always a cosine down to 0, whose length it counts in optimiser steps."""
     length = theirs.pop("learning_rate_schedule_steps", None) or -1
     has_own_length = length > 0 and length != theirs.get("steps")  # MaxText reads a copy of `steps` as unset
@@ -186,7 +187,7 @@ def _schedule(theirs: dict[str, Any], steps: int, iterations: int) -> dict[str, 
     }
 
 
-def _read(path: Path, parents: tuple[Path, ...]) -> dict[str, Any]:
+def _read(path: Path, parents: tuple[Path, ...]) -> Fields:
     try:
         raw = parse_yaml(path.read_bytes(), str(path)) or {}
     except OSError as error:

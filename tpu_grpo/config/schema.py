@@ -1,11 +1,13 @@
 """A run's settings: frozen, typed, and closed to unknown keys. Imports no JAX."""
 
+import enum
 import math
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_serializer, field_validator, model_validator
 
 from tpu_grpo.errors import InputError
+from tpu_grpo.protocols import Fields
 
 ROW_MULTIPLE = 128
 """Splash attention's smallest block."""
@@ -13,6 +15,8 @@ SAMPLER_COPY_LIMIT = 4 << 30
 """Bytes of weights a chip up to which each of JaxRollout's data shards decodes from its own copy."""
 IN_PYTHON = "<python>"
 """Stands in a config for the tasks that a program gave to GRPOTrainer, and starts the name of such a reward."""
+SELF_VERIFICATION = "self_verification"
+"""The name of the built-in task hook."""
 
 TRUNCATED_SAMPLING = (
     "top_k and top_p are for evaluation only. The sampler renormalises over the tokens that it keeps and "
@@ -20,17 +24,39 @@ TRUNCATED_SAMPLING = (
 )
 
 
-def _not_a_flag(value: Any) -> Any:
+class Holds(enum.Flag):
+    """Marks a setting whose text is more than text. Loading, `launch`, secrets and digests all go by these marks."""
+
+    DATA = enum.auto()
+    """A file, a folder, a URL or a Hub id."""
+    MODEL = enum.auto()
+    """The same, but too large to travel with the config."""
+    CODE = enum.auto()
+    """`file.py:name`, `module:name` or a built-in's name."""
+    COMMAND = enum.auto()
+    """Words, of which any may be a file."""
+    ARGUMENTS = enum.auto()
+    """Values by name, whose meaning only their reader knows. Another mark beside this says what they may be."""
+    SECRETS = enum.auto()
+    """It may say `${env:NAME}`. In any other setting, that is plain text."""
+
+
+def reward_label(function: str) -> str:
+    """The name of a reward that is given none."""
+    return function.rpartition(":")[2]
+
+
+def _not_a_flag(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"should be a number, not {str(value).lower()}")
     return value
 
 
-def _listed(value: Any) -> Any:
+def _listed(value: object) -> object:
     return [value] if isinstance(value, str | int | dict) else value
 
 
-def _words(value: Any) -> Any:
+def _words(value: object) -> object:
     if isinstance(value, str):
         raise ValueError("write a list of words, such as [python, agent.py]; no shell reads it")
     return value
@@ -44,6 +70,10 @@ Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(gt=0, le=1)]
 Decay = Annotated[Number, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
+Words = Annotated[tuple[str, ...], BeforeValidator(_words), Field(min_length=1)]
+Code = Annotated[Name | None, Holds.CODE]
+Arguments = Annotated[Fields, Holds.ARGUMENTS | Holds.SECRETS]
+Dtype = Literal["float32", "bfloat16"]
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -54,7 +84,7 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_unsets(cls, value: Any) -> Any:
+    def _null_unsets(cls, value: object) -> object:
         """Where None has no meaning of its own, it stands for the default."""
         if not isinstance(value, dict):
             return value
@@ -86,16 +116,16 @@ class MaxText(Section):
     """`model.maxtext`: a model that MaxText builds."""
 
     name: Name
-    checkpoint: Name
-    overrides: dict[str, Any] = {}
+    checkpoint: Annotated[Name, Holds.MODEL]
+    overrides: Annotated[Fields, Holds.ARGUMENTS | Holds.MODEL | Holds.SECRETS] = {}
 
 
 class Model(Section):
     """`model`: which model trains, and how it is computed."""
 
-    name: Name
+    name: Annotated[Name, Holds.MODEL]
     revision: Name | None = None
-    dtype: Literal["float32", "bfloat16"] = "float32"
+    dtype: Dtype = "float32"
     remat: bool | None = None
     lora: Lora | None = None
     maxtext: MaxText | None = None
@@ -116,7 +146,7 @@ class Mesh(Section):
 class Data(Section):
     """`data`: the tasks, and how they become prompts."""
 
-    path: Name
+    path: Annotated[Name, Holds.DATA]
     split: Name = "train"
     subset: Name | None = None
     prompt_column: Name | None = None
@@ -124,31 +154,31 @@ class Data(Section):
     task_ids: Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
     system_prompt: str | None = None
     chat_template: bool = True
-    template_kwargs: dict[str, Any] = {}
+    template_kwargs: Fields = {}
     shuffle: bool = True
-    task_hook: Name | None = None
-    task_hook_args: dict[str, Any] = {}
+    task_hook: Code = None
+    task_hook_args: Arguments = {}
     history_size: Count = 1024
 
 
 class Reward(Section):
     """An item of `rewards`. A bare name stands for its `function`."""
 
-    function: Name
+    function: Annotated[Name, Holds.CODE]
     weight: Number = 1.0
-    args: dict[str, Any] = {}
+    args: Arguments = {}
     name: Name | None = None
     style: Literal["text", "trl", "verl"] = "text"
 
     @model_validator(mode="before")
     @classmethod
-    def _from_name(cls, value: Any) -> Any:
+    def _from_name(cls, value: object) -> object:
         return {"function": value} if isinstance(value, str) else value
 
     @property
     def label(self) -> str:
         """Its name in metrics and messages."""
-        return self.name or self.function.rpartition(":")[2]
+        return self.name or reward_label(self.function)
 
 
 class Rollout(Section):
@@ -165,11 +195,11 @@ class Rollout(Section):
     fused_decode: bool = True
     stop: Annotated[tuple[Name, ...], BeforeValidator(_listed)] = ()
     regex: Name | None = None
-    json_schema: dict[str, Any] | None = None
+    json_schema: Fields | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_truncation(cls, value: Any) -> Any:
+    def _refuse_truncation(cls, value: object) -> object:
         if not isinstance(value, dict):
             return value
         if value.get("top_k") not in (None, 0, -1) or value.get("top_p") not in (None, 1):
@@ -196,18 +226,18 @@ class Rollout(Section):
 class Episodes(Section):
     """`episode`: the environment or agent of multi-turn episodes."""
 
-    environment: Name | None = None
-    args: dict[str, Any] = {}
-    parser: Name | None = None
+    environment: Code = None
+    args: Annotated[Fields, Holds.ARGUMENTS | Holds.CODE | Holds.SECRETS] = {}
+    parser: Code = None
     max_turns: Count | None = None
-    agent: Name | None = None
-    command: Annotated[tuple[str, ...], BeforeValidator(_words), Field(min_length=1)] | None = None
+    agent: Code = None
+    command: Annotated[Words | None, Holds.COMMAND | Holds.SECRETS] = None
     max_turn_tokens: Count | None = None
     max_concurrent: Count = 256
     lockstep: bool = False
     timeout: Positive = 300.0
     max_failed_fraction: Annotated[Weight, Field(lt=1)] = 0.25
-    health_check: Name | None = None
+    health_check: Code = None
 
     @model_validator(mode="after")
     def _one_player(self) -> Self:
@@ -283,7 +313,7 @@ class Train(Section):
 class Eval(Section):
     """`eval`: the held-out tasks, and how they are sampled."""
 
-    path: Name | None = None
+    path: Annotated[Name | None, Holds.DATA] = None
     split: Name = "test"
     subset: Name | None = None
     holdout: Count | None = None
@@ -344,7 +374,7 @@ class Config(Section):
             raise ValueError("model.maxtext needs rollout.engine=vllm, and does not support model.lora")
         if self.model.maxtext and (self.episode.agent or self.episode.command):
             raise ValueError("model.maxtext cannot train an agent, whose branches need prefix-tree packing")
-        if self.data.task_hook == "self_verification" and self.episode.played:
+        if self.data.task_hook == SELF_VERIFICATION and self.episode.played:
             raise ValueError("self_verification judges single-turn tasks, so it cannot go with an environment or agent")
         if self.data.task_hook_args and not self.data.task_hook:
             raise ValueError("data.task_hook_args needs data.task_hook")

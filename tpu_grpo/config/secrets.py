@@ -1,21 +1,14 @@
 """Keeps credentials out of a config, which is stored, shown and sent to a cluster. Imports no JAX."""
 
-from typing import Any
-
-from tpu_grpo.config.schema import Config
+from tpu_grpo.config.marks import marked
+from tpu_grpo.config.schema import Config, Holds
 from tpu_grpo.errors import InputError
 from tpu_grpo.system import credentials
 
 
-def settings_for_secrets(config: Config) -> dict[str, Any]:
-    """By dotted key, the settings that may say `${env:NAME}`. In any other, that is plain text."""
-    found: dict[str, Any] = {f"rewards.{index}.args": reward.args for index, reward in enumerate(config.rewards)}
-    return found | {
-        "episode.args": config.episode.args,
-        "episode.command": config.episode.command,
-        "data.task_hook_args": config.data.task_hook_args,
-        "model.maxtext.overrides": config.model.maxtext.overrides if config.model.maxtext else {},
-    }
+def settings_for_secrets(config: Config) -> dict[str, object]:
+    """By dotted key, the settings that may say `${env:NAME}`."""
+    return {key: section[name] for key, holds, section, name in marked(config.model_dump()) if Holds.SECRETS in holds}
 
 
 def written_credentials(config: Config) -> dict[str, str]:

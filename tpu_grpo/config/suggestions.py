@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Sequence
-from typing import Any
 
 # As TRL, verl, Tunix and MaxText call them, and some short forms. A name that means something else is not listed:
 # TRL's per_device_train_batch_size counts completions, a warmup_ratio is no number of steps, and verl's
@@ -93,7 +92,7 @@ _VAGUE |= {"epsilon", "beta", "max_steps", "batch_size"}
 """Outside its own section, such a name is likely to mean something else."""
 
 
-def suggest(key: str, value: Any, known: Sequence[str]) -> str | None:
+def suggest(key: str, value: object, known: Sequence[str]) -> str | None:
     """The known key that is meant, if any. Where a section is unknown, `value` holds the rest of the key."""
     parts = [part for part in key.lower().replace("-", "_").strip("_").split(".") if not part.isdigit()]
     found = _match(parts, known)

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from tpu_grpo.config.loading import dump_config
-from tpu_grpo.config.schema import Config
+from tpu_grpo.config.marks import FILE_FUNCTION, Marked, marked
+from tpu_grpo.config.schema import Config, Holds
 from tpu_grpo.deploy import local_imports
 from tpu_grpo.errors import InputError
 from tpu_grpo.tasks.gym_sets import GYM_PREFIX
@@ -17,9 +18,6 @@ from tpu_grpo.tasks.gym_sets import GYM_PREFIX
 MAX_BYTES = 1 << 20
 """Of all the values of one ConfigMap."""
 
-_TEXT = re.compile(r"(run|rollout)\..*|data\.(?!path$|task_hook).*|eval\.split|rewards\.\d+\.name", re.DOTALL)
-"""Settings that name no input file, whatever they look like."""
-_FILE_FUNCTION = re.compile(r"(.+\.py)(:\w+)", re.DOTALL)
 _MODULE_FUNCTION = re.compile(r"([\w.]+):[^\W\d]\w*")
 _HUB_ID = re.compile(r"\w[\w.-]*/(?!.*\.[A-Za-z]+$)[\w.-]+")
 
@@ -42,10 +40,11 @@ def make_bundle(config: Config, include: Sequence[str], volume: str | None) -> B
     if config.episode.command:
         values["episode"]["command"] = list(config.episode.command)  # its words are rewritten in place
     named = []
-    for key, node, place in _strings(values):
-        found = finder.add(key, node, place)
-        if found:
-            named.append((node, place, found))
+    for setting in marked(values):
+        for key, node, place in _strings(setting.key, setting.section, setting.name):
+            found = finder.add(key, setting, node, place)
+            if found:
+                named.append((node, place, found))
     for name in include:
         finder.include(name)
     finder.follow_imports()
@@ -82,27 +81,19 @@ class _Finder:
     _absent: dict[str, str] = field(default_factory=dict)
     _arguments: dict[str, str] = field(default_factory=dict)
 
-    def add(self, key: str, node: Any, place: Any) -> tuple[Path, str] | None:
-        """The local path that a setting names, if it does, and the `:function` after it."""
-        value = node[place]
-        on_volume = self.volume and Path(os.path.normpath(value)).is_relative_to(self.volume)
-        if _TEXT.fullmatch(key) or on_volume:
+    def add(self, key: str, setting: Marked, node: Any, place: str | int) -> tuple[Path, str] | None:
+        """The local path that a text within the setting names, if it does, and the `:function` after it."""
+        value, holds = node[place], setting.holds
+        if self.volume and Path(os.path.normpath(value)).is_relative_to(self.volume):
             return None
-        in_file, in_module = _FILE_FUNCTION.fullmatch(value), _MODULE_FUNCTION.fullmatch(value)
-        if key.startswith("model."):
+        if Holds.MODEL in holds:
             self._check_model(key, value)
-        elif "args." in key:
-            return self._add_argument(key, value)
-        elif ".command." in key:
-            return self._add_word(key, node, place)
-        elif in_file:
-            return self._add_function(key, in_file[1], in_file[2])
-        elif in_module:
-            if not self._add_module(in_module[1]):
-                self._absent[key] = f"the module {in_module[1]}"
-        elif key.endswith(".path") or os.path.isabs(value):
-            return self._add_data(key, value)
-        return None
+            return None
+        if Holds.ARGUMENTS in holds:
+            return self._add_argument(key, value, Holds.CODE in holds and node is setting.section[setting.name])
+        if Holds.COMMAND in holds:
+            return self._add_word(key, node, int(place))
+        return self._add_code(key, value) if Holds.CODE in holds else self._add_data(key, value)
 
     def include(self, name: str) -> None:
         path = os.path.expanduser(name)
@@ -154,10 +145,14 @@ class _Finder:
             self._not_here(key, value)
         return None
 
-    def _add_function(self, key: str, file: str, function: str) -> tuple[Path, str] | None:
-        if os.path.isfile(file):
-            return self._add_path(file), function
-        self._not_here(key, file)
+    def _add_code(self, key: str, value: str) -> tuple[Path, str] | None:
+        in_file, in_module = FILE_FUNCTION.fullmatch(value), _MODULE_FUNCTION.fullmatch(value)
+        if in_file and os.path.isfile(in_file[1]):
+            return self._add_path(in_file[1]), in_file[2]
+        if in_file:
+            self._not_here(key, in_file[1])
+        elif in_module and not self._add_module(in_module[1]):
+            self._absent[key] = f"the module {in_module[1]}"
         return None
 
     def _add_module(self, name: str) -> bool:
@@ -170,10 +165,10 @@ class _Finder:
             self.needs_cwd = True
         return bool(files)
 
-    def _add_argument(self, key: str, value: str) -> tuple[Path, str] | None:
+    def _add_argument(self, key: str, value: str, may_be_code: bool) -> tuple[Path, str] | None:
         """Only the user's code knows whether an argument is a path, but an environment's may name a function."""
-        function = _FILE_FUNCTION.fullmatch(value)
-        if re.fullmatch(r"episode\.args\.[^.]+", key):
+        function = FILE_FUNCTION.fullmatch(value)
+        if may_be_code:
             if function and os.path.isfile(function[1]):
                 return self._add_path(function[1]), function[2]
             module = _MODULE_FUNCTION.fullmatch(value)
@@ -215,13 +210,14 @@ class _Finder:
         return path
 
 
-def _strings(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """The dotted key of each string, with its container and its place there."""
-    for place, value in node.items() if isinstance(node, dict) else enumerate(node):
-        if isinstance(value, str):
-            yield f"{prefix}{place}", node, place
-        elif isinstance(value, dict | list | tuple):
-            yield from _strings(value, f"{prefix}{place}.")
+def _strings(key: str, node: Any, place: str | int) -> Iterator[tuple[str, Any, str | int]]:
+    """The dotted key of each string within `node[place]`, with its container and its place there."""
+    value = node[place]
+    if isinstance(value, str):
+        yield key, node, place
+    elif isinstance(value, dict | list | tuple):
+        for inner in value if isinstance(value, dict) else range(len(value)):
+            yield from _strings(f"{key}.{inner}", value, inner)
 
 
 def _located(name: str) -> Path:

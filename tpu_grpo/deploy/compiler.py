@@ -18,6 +18,7 @@ from tpu_grpo.errors import MissingExtra, RunError
 from tpu_grpo.models import sharding
 from tpu_grpo.models.architecture import Architecture
 from tpu_grpo.models.decoder import flatten
+from tpu_grpo.rollout.grammar import mask_words
 from tpu_grpo.system import extras, quiet
 from tpu_grpo.system.devices import uses_tpu
 from tpu_grpo.system.hardware import Slice
@@ -78,7 +79,7 @@ class AbstractUpdate:
         terms = Terms(floats, floats, floats, floats if config.rl.kl_weight else None)
         allowed = None
         if config.rollout.constrained:
-            allowed = shaped((*ints.shape, math.ceil(architecture.vocab_size / 32)), jnp.uint32, sharding.FSDP)
+            allowed = shaped((*ints.shape, mask_words(architecture.vocab_size)), jnp.uint32, sharding.FSDP)
         self._batch = Rows(ints, ints, ints, ints, ints, ints, floats, allowed), terms, shaped((), bool)
         self._factor = shaped((), jnp.float32)
 

@@ -16,6 +16,7 @@ from tpu_grpo.deploy.pods import Manifest, Target
 from tpu_grpo.errors import InputError
 from tpu_grpo.system import credentials
 from tpu_grpo.tasks.reading import read_tasks
+from tpu_grpo.trainer.task_split import credentials_in_columns
 
 _ANNOTATION_BYTES = 256 << 10
 
@@ -82,7 +83,7 @@ def _check_no_credentials_travel(config: Config, target: Target) -> None:
         ):
             continue
         try:
-            columns = credentials.in_columns(read_tasks(path, prompt_column=config.data.prompt_column))
+            columns = credentials_in_columns(read_tasks(path, prompt_column=config.data.prompt_column))
         except InputError:  # `check` explains what is wrong with the data
             continue
         if columns:

@@ -1,11 +1,11 @@
 """The parts of a pod that every kind of launch shares."""
 
 from dataclasses import dataclass
-from typing import Any
 
+from tpu_grpo.protocols import Fields
 from tpu_grpo.system.hardware import Slice
 
-type Manifest = dict[str, Any]
+type Manifest = Fields
 """A Kubernetes object, or a part of one, as plain data."""
 
 CONTAINER = "trainer"

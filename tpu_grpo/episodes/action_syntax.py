@@ -8,6 +8,8 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
+from tpu_grpo.protocols import Fields
+
 NAME = r"[A-Za-z_][\w.-]*+"
 """The pattern of an action's name."""
 
@@ -34,7 +36,7 @@ class Action:
     """What a reply asks its environment to do. A parsed name is in lower case, and its arguments fit JSON."""
 
     name: str
-    arguments: dict[str, Any] = field(default_factory=dict)
+    arguments: Fields = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,7 @@ def _from_object(value: Any) -> Action | None:
     return Action(name.lower(), _unnested(rest))
 
 
-def _unnested(fields: dict[str, Any]) -> dict[str, Any]:
+def _unnested(fields: Fields) -> Fields:
     """Lifts the arguments out of a key such as `args`, unless they contradict the fields beside it."""
     nested = next((key for key in _ARGUMENT_KEYS if key in fields), None)
     if nested is None:
@@ -192,7 +194,7 @@ def _value(node: ast.expr | None) -> Any:
     raise ValueError("An argument must be a plain value.")
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     """Refuses what JSON cannot hold: bytes, complex numbers, infinity, half a character."""
     json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     return value

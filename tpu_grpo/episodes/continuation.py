@@ -3,10 +3,10 @@
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tpu_grpo.episodes.transcript import Turn, lineage
 from tpu_grpo.errors import InputError
+from tpu_grpo.protocols import Fields
 from tpu_grpo.records import Message
 from tpu_grpo.tasks import thinking
 from tpu_grpo.tasks.prompts import PromptBuilder
@@ -17,7 +17,7 @@ class Conversation:
     """What one call sends. `text` is what the chat template makes of it."""
 
     messages: list[Message]
-    tools: list[Any]
+    tools: list[Fields]
     text: str
 
 
@@ -79,7 +79,11 @@ class Continuations:
 
 
 def text_after(
-    prompts: PromptBuilder, turn: Turn, before: Sequence[Message], after: Sequence[Message], tools: Sequence[Any] = ()
+    prompts: PromptBuilder,
+    turn: Turn,
+    before: Sequence[Message],
+    after: Sequence[Message],
+    tools: Sequence[Fields] = (),
 ) -> str | None:
     """The text from the end of a turn's sample to the start of the next, where its reply stands between these messages.
 
@@ -90,7 +94,9 @@ def text_after(
     return rest.removeprefix(_ending(prompts, turn)) if found else None
 
 
-def check_shown(prompts: PromptBuilder, messages: list[Message], first: int, tools: Sequence[Any], text: str) -> None:
+def check_shown(
+    prompts: PromptBuilder, messages: list[Message], first: int, tools: Sequence[Fields], text: str
+) -> None:
     """Raises if the template has left a message, from index `first` on, out of `text`. Many drop an unknown role."""
     for index, message in enumerate(messages[first:], first):
         if message["role"] == "user" or message["content"].strip() in text:

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from tpu_grpo.episodes.session import EpisodeFailed
 from tpu_grpo.records import Message
@@ -34,7 +34,7 @@ def with_opening(own: list[Message], opening: list[Message]) -> list[Message]:
     return [*own, *opening]
 
 
-def measures(info: Any) -> dict[str, float]:
+def measures(info: object) -> dict[str, float]:
     """The finite numbers of an `info`, by the names of their metrics. True counts as 1."""
     found = {}
     for name, value in info.items() if isinstance(info, Mapping) else ():
@@ -45,14 +45,14 @@ def measures(info: Any) -> dict[str, float]:
     return found
 
 
-def is_message(item: Any) -> bool:
+def is_message(item: object) -> TypeGuard[Message]:
     """Whether it is a chat message, and not a record that only happens to have a `role`."""
     if not isinstance(item, Mapping) or not item.keys() <= _MESSAGE_KEYS:
         return False
     return isinstance(item.get("content"), str) and isinstance(item.get("role"), str) and item["role"] in ROLES
 
 
-def _text(observation: Any, columns: Collection[str] = ()) -> str:
+def _text(observation: object, columns: Collection[str] = ()) -> str:
     """Beside a dict's text, the task's own `columns` stay hidden: Tunix's environments show the answer there."""
     if isinstance(observation, Mapping):
         key = next((key for key in _TEXT_KEYS if key in observation), None)

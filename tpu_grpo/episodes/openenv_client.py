@@ -14,9 +14,10 @@ from websockets.exceptions import ConnectionClosed
 from tpu_grpo.episodes.action_syntax import Action, read_json
 from tpu_grpo.episodes.actions import parse_action
 from tpu_grpo.episodes.session import EpisodeFailed
+from tpu_grpo.protocols import Fields
 from tpu_grpo.tasks.thinking import after_thinking
 
-type Step = tuple[Any, Any, bool, dict[str, Any]]
+type Step = tuple[Any, Any, bool, Fields]
 
 _RETRY_SECONDS = 0.1
 _SCHEMA_SECONDS = 30.0
@@ -31,10 +32,10 @@ class OpenEnv:
         self._start = {"seed": zlib.crc32(task["id"].encode()) >> 1, **_reset_arguments(task)}
         self._client: Any = None
         self._closed = False
-        self._fields: dict[str, Any] = {}  # the JSON schema of each field that the model must fill
-        self._tools: list[dict[str, Any]] = []
+        self._fields: Fields = {}  # the JSON schema of each field that the model must fill
+        self._tools: list[Fields] = []
 
-    async def reset(self) -> tuple[Any, dict[str, Any]]:
+    async def reset(self) -> tuple[Any, Fields]:
         """Starts a session, and learns what its actions are."""
         schema = await self._action_schema()
         fields = {name: field for name, field in schema.get("properties", {}).items() if name != "metadata"}
@@ -44,7 +45,7 @@ class OpenEnv:
             self._tools = (await self._client.step({"type": "list_tools"})).observation["tools"]
         return self._shown(result.observation), result.metadata or {}
 
-    def tool_schemas(self) -> list[dict[str, Any]]:
+    def tool_schemas(self) -> list[Fields]:
         """An MCP environment's tools, as chat templates take them."""
         functions = [
             {"name": tool["name"], "description": tool["description"], "parameters": tool["input_schema"]}
@@ -77,7 +78,7 @@ class OpenEnv:
         if self._client:
             await self._client.close()
 
-    async def _action_schema(self) -> dict[str, Any]:
+    async def _action_schema(self) -> Fields:
         address = re.sub("^ws", "http", self._url)
         # Loading certificates takes longer than all else here, and plain HTTP has no use for them.
         async with httpx.AsyncClient(verify=address.startswith("https"), timeout=_SCHEMA_SECONDS) as client:
@@ -99,7 +100,7 @@ class OpenEnv:
             await asyncio.sleep(_RETRY_SECONDS)
         raise EpisodeFailed("the OpenEnv server had no free session")
 
-    def _action_fields(self, action: str | Action | Mapping[str, Any]) -> dict[str, Any] | None:
+    def _action_fields(self, action: str | Action | Mapping[str, Any]) -> Fields | None:
         if isinstance(action, Action):
             return action.arguments
         if isinstance(action, Mapping):

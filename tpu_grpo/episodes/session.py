@@ -10,6 +10,7 @@ from tpu_grpo.episodes.continuation import Continuations, Conversation, check_sh
 from tpu_grpo.episodes.stop_strings import StopStrings
 from tpu_grpo.episodes.transcript import Limits, Transcript, Turn
 from tpu_grpo.errors import InputError
+from tpu_grpo.protocols import Fields
 from tpu_grpo.records import Message, StopReason, Task
 from tpu_grpo.rollout.requests import Sample
 from tpu_grpo.tasks.prompts import PromptBuilder
@@ -73,7 +74,7 @@ class Session:
         self,
         messages: Sequence[Message],
         *,
-        tools: Sequence[Any] | None = None,
+        tools: Sequence[Fields] | None = None,
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
     ) -> Reply:
@@ -89,7 +90,7 @@ class Session:
                 self._continuations.remember(self.transcript.turns[-1], asked)
             return reply
 
-    def follow(self, *observations: Message, tools: Sequence[Any] = ()) -> Reply:
+    def follow(self, *observations: Message, tools: Sequence[Fields] = ()) -> Reply:
         """Replies to further messages. The ids grow even where the template would rewrite earlier turns."""
         with self._one_call:
             last = self.transcript.turns[-1]

@@ -4,12 +4,13 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tpu_grpo.errors import InputError
+from tpu_grpo.protocols import Fields
 
 FAMILIES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 """Each supported `model_type` of config.json, with the one class that its `architectures` may name."""
@@ -62,6 +63,12 @@ class Architecture:
             bounds = [scaling.low_freq_factor, scaling.high_freq_factor]
             frequencies = frequencies * np.interp(turns, bounds, [1 / scaling.factor, 1])
         return frequencies.astype(np.float32)
+
+
+class LoadedModel(Protocol):
+    """An NNX module of Tunix's or MaxText's that holds the weights, and to which we have added its architecture."""
+
+    architecture: Architecture
 
 
 def read_architecture(folder: Path) -> Architecture:
@@ -118,7 +125,7 @@ def read_architecture(folder: Path) -> Architecture:
     )
 
 
-def _check_family(raw: dict[str, Any], folder: Path) -> None:
+def _check_family(raw: Fields, folder: Path) -> None:
     family = raw.get("model_type")
     names = raw.get("architectures")
     name = names[0] if names else FAMILIES.get(str(family), family)
@@ -131,7 +138,7 @@ def _check_family(raw: dict[str, Any], folder: Path) -> None:
         )
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Fields:
     """The object in one of a model's JSON files. Anything else there is an InputError."""
     try:
         value = json.loads(path.read_bytes())

@@ -16,6 +16,7 @@ import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from tpu_grpo.models.architecture import Architecture
@@ -49,7 +50,7 @@ _LAYER_AXES: dict[str, tuple[Axis, ...]] = {
 }
 
 
-def flatten(state: Any) -> Params:
+def flatten(state: nnx.Module | nnx.State) -> Params:
     """A model's or a state's arrays by dotted path."""
     flat = nnx.to_flat_state(nnx.as_pure(nnx.state(state) if isinstance(state, nnx.Module) else state))
     return {".".join(map(str, path)): value for path, value in flat}
@@ -85,7 +86,7 @@ def rotate(
     return (x * cos + turned * sin).astype(x.dtype)
 
 
-def matmul(equation: str, a: Array, b: Array, out: Any = None) -> Array:
+def matmul(equation: str, a: Array, b: Array, out: DTypeLike | None = None) -> Array:
     """An einsum in which float32 means float32: by default a TPU rounds the inputs to bfloat16."""
     precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
     return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=out)

@@ -3,8 +3,6 @@
 Its attention rotates with a base of one million whatever the config says, and it has no compute dtype.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from tunix.models.llama3 import model as stock
@@ -63,7 +61,7 @@ class Attention(stock.Attention):
         return cache, stock.shard(self.o_proj(mixed.astype(x.dtype)), layout.act_btd)
 
 
-def correct(model: Any, architecture: Architecture) -> None:
+def correct(model: stock.Llama3, architecture: Architecture) -> None:
     """Moves this instance's modules to the subclasses above. Its parameter tree stays as it is."""
     model.embedder.__class__, model.embedder.architecture = Embedder, architecture
     if not architecture.tied:

@@ -4,22 +4,25 @@ import dataclasses
 import importlib
 import os
 from types import ModuleType
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 from tunix.models import hf_mapping
 from tunix.models.llama3.model import Llama3
 from tunix.models.qwen2.model import Qwen2
 from tunix.models.qwen3.model import Qwen3
 
+from tpu_grpo.config.schema import Dtype
 from tpu_grpo.errors import InputError
 from tpu_grpo.models import llama, sharding
-from tpu_grpo.models.architecture import Architecture
+from tpu_grpo.models.architecture import Architecture, LoadedModel
 from tpu_grpo.models.source import describe_model, model_folder
 from tpu_grpo.models.tensors import check_tensors
+from tpu_grpo.protocols import Tokenizer
 
 _CLASSES = {"llama": Llama3, "qwen2": Qwen2, "qwen3": Qwen3}
 _SHAPE_FIELDS = (
@@ -34,15 +37,15 @@ _SHAPE_FIELDS = (
 
 
 def load_model(
-    name: str | os.PathLike[str], dtype: Any = "float32", *, mesh: Mesh | None = None, remat: bool = False
-) -> tuple[Any, Any]:
+    name: str | os.PathLike[str], dtype: DTypeLike = "float32", *, mesh: Mesh | None = None, remat: bool = False
+) -> tuple[nnx.Module, Tokenizer | None]:
     """Loads a Llama, Qwen2 or Qwen3 model from a Hub id or a folder, and returns `(model, tokenizer)`.
 
     The model is Tunix's class with float32 weights; `dtype` (float32 or bfloat16) is what it computes in.
     `mesh` has the axes `fsdp` and `tp`. The tokenizer is None if the folder holds none.
     """
     dtype = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
-    if dtype not in ("float32", "bfloat16"):
+    if dtype not in get_args(Dtype):
         raise InputError(f"dtype must be float32 or bfloat16, not {dtype}.")
     architecture, tokenizer = describe_model(name)
     architecture = dataclasses.replace(architecture, dtype=dtype, remat=remat)
@@ -56,7 +59,7 @@ def load_model(
 
 def load_weights(
     name: str | os.PathLike[str], architecture: Architecture, mesh: Mesh | None, stored_as: str = "float32"
-) -> Any:
+) -> LoadedModel:
     """Tunix's model with the checkpoint's weights, held in the dtype `stored_as` and sharded over the mesh."""
     folder, config = model_folder(name), tunix_config(architecture, mesh)
     params = tunix_module(architecture, "params")
@@ -72,7 +75,7 @@ def load_weights(
     return _adopt(model, architecture)
 
 
-def abstract_model(architecture: Architecture, mesh: Mesh, stored_as: str = "float32") -> Any:
+def abstract_model(architecture: Architecture, mesh: Mesh, stored_as: str = "float32") -> LoadedModel:
     """The model with sharded shapes in place of weights."""
     config = tunix_config(architecture, mesh)
     model = nnx.eval_shape(lambda: _CLASSES[architecture.family](config, rngs=nnx.Rngs(0)))
@@ -86,7 +89,7 @@ def abstract_model(architecture: Architecture, mesh: Mesh, stored_as: str = "flo
     return _adopt(model, architecture)
 
 
-def architecture_of(model: Any) -> Architecture:
+def architecture_of(model: nnx.Module) -> Architecture:
     """The architecture of a model from `load_model`, or of one that Tunix built."""
     known = getattr(model, "architecture", None)
     has_adapters = bool(jax.tree.leaves(nnx.state(model, nnx.LoRAParam)))
@@ -119,7 +122,7 @@ def tunix_module(architecture: Architecture, name: str) -> ModuleType:
     return importlib.import_module(f"{package}.{name}")
 
 
-def _adopt(model: Any, architecture: Architecture) -> Any:
+def _adopt(model: nnx.Module, architecture: Architecture) -> LoadedModel:
     model.architecture = architecture
     if architecture.family == "llama":
         llama.correct(model, architecture)
@@ -144,7 +147,7 @@ def tunix_config(a: Architecture, mesh: Mesh | None) -> Any:
         }
         specs = {k: sharding.fit(mesh, s, getattr(layout, k)) for k, s in shapes.items() if hasattr(layout, k)}
         layout = dataclasses.replace(layout, **specs)
-    family: dict[str, Any]
+    family: dict[str, object]
     if a.family == "llama":
         family = {"weight_tying": a.tied}
     else:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,13 @@ from jax.sharding import Mesh, NamedSharding
 
 from tpu_grpo.config.schema import Lora
 from tpu_grpo.models import sharding
+from tpu_grpo.models.architecture import LoadedModel
 from tpu_grpo.models.decoder import LORA_A, LORA_B, Params
 
 
 def add_adapters(
-    model: Any, rank: int, alpha: float, seed: int, mesh: Mesh, targets: Sequence[str] = Lora().projections
-) -> Any:
+    model: LoadedModel, rank: int, alpha: float, seed: int, mesh: Mesh, targets: Sequence[str] = Lora().projections
+) -> LoadedModel:
     """The model with float32 adapters on these projections of every layer. It shares the base's arrays.
 
     A model of shapes alone gets adapters of shapes alone.
@@ -25,15 +25,15 @@ def add_adapters(
     provider = qwix.LoraProvider(module_path=f".*({'|'.join(targets)})", rank=rank, alpha=alpha)
     graph, base = nnx.split(model)
 
-    def adapt(base: Any) -> Any:
+    def adapt(base: nnx.State) -> nnx.Module:
         ids, mask = jnp.zeros((1, 1), jnp.int32), jnp.ones((1, 1, 1), bool)
         rngs = nnx.Rngs(seed % 2**32)
         return qwix.apply_lora_to_model(nnx.merge(graph, base), provider, ids, ids, None, mask, rngs=rngs)
 
-    def initial(base: Any) -> Any:
+    def initial(base: nnx.State) -> nnx.State:
         return jax.tree.map(lambda x: x.astype(jnp.float32), nnx.as_pure(nnx.state(adapt(base), nnx.LoRAParam)))
 
-    def layout(path: tuple, x: Any) -> NamedSharding:
+    def layout(path: tuple, x: jax.ShapeDtypeStruct) -> NamedSharding:
         return NamedSharding(mesh, sharding.fit(mesh, x.shape, adapter_axes(path[-1])))
 
     # Qwix finds the projections by running the model. Traced, that run computes nothing.

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from tpu_grpo.config.schema import MaxText
 from tpu_grpo.errors import InputError, classified
-from tpu_grpo.models.architecture import Architecture
+from tpu_grpo.models.architecture import Architecture, LoadedModel
 from tpu_grpo.models.decoder import Params, flatten
 from tpu_grpo.models.sharding import FSDP, TP, platform
 from tpu_grpo.system import credentials
@@ -42,7 +42,7 @@ _TUNIX_LAYER_NAMES = {
 }
 
 
-def load_maxtext(settings: MaxText, architecture: Architecture, mesh: Mesh, row_tokens: int) -> Any:
+def load_maxtext(settings: MaxText, architecture: Architecture, mesh: Mesh, row_tokens: int) -> LoadedModel:
     """The checkpoint as a `TunixMaxTextAdapter` with float32 weights, on the devices of `mesh`."""
     from maxtext.utils.model_creation_utils import from_pretrained
 
@@ -95,7 +95,7 @@ def maxtext_config(settings: MaxText, architecture: Architecture, mesh: Mesh, ro
     return pyconfig.initialize(["", base], **defaults | overrides | ours)
 
 
-def as_tunix(model: Any) -> Params:
+def as_tunix(model: nnx.Module) -> Params:
     """The weights under the names and in the layout of Tunix's model of the same architecture."""
     hooks, params = model.to_hf_hook_fns(), {}
     for path, x in flatten(nnx.state(model, nnx.Param)).items():

@@ -9,6 +9,9 @@ QKV_TOKENS = 16_384
 TURN_TOKENS = 8192
 """In a longer row the heads take turns in the TPU's kernel, whose statistics are 128 floats for a head and token."""
 
+SPLASH_BLOCK = 512
+"""The largest side of a block of the TPU's attention kernel, and its fastest. The smallest is 128."""
+
 CHUNK_TOKENS = 256
 """The most scored tokens of a row whose logits are held at once."""
 

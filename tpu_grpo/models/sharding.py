@@ -17,7 +17,7 @@ type Axis = str | tuple[str, ...] | None
 """The mesh axes over which one axis of an array is split."""
 
 
-def make_mesh(devices: Sequence[Any], tp: int = 1) -> Mesh:
+def make_mesh(devices: Sequence[jax.Device], tp: int = 1) -> Mesh:
     """An fsdp x tp mesh of these devices. A whole TPU slice is ordered to follow its physical links."""
     shape = (len(devices) // tp, tp)
     if devices[0].platform == "tpu" and len(devices) == len(devices[0].client.devices()):

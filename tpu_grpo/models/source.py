@@ -4,12 +4,12 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.models import toy
 from tpu_grpo.models.architecture import Architecture, read_architecture, read_json
 from tpu_grpo.models.tokenizer import end_of_reply, load_tokenizer
+from tpu_grpo.protocols import Fields, Tokenizer
 
 EXPORT_RECORD = "tpu_grpo.json"
 """In an exported folder: how the model was prompted in training."""
@@ -49,22 +49,22 @@ def model_folder(name: str | os.PathLike[str], *, weights: bool = True) -> Path:
         raise RunError(f"The model {name!r} is not a folder, and downloading it failed: {error}") from error
 
 
-def export_record(name: str) -> dict[str, Any] | None:
+def export_record(name: str) -> Fields | None:
     """How the model was prompted in training, or None if it is not one of our exports."""
     path = model_folder(name, weights=False) / EXPORT_RECORD
     return read_json(path) if path.exists() else None
 
 
 def describe_model(
-    name: str | os.PathLike[str], template_kwargs: Mapping[str, Any] | None = None
-) -> tuple[Architecture, Any]:
+    name: str | os.PathLike[str], template_kwargs: Mapping[str, object] | None = None
+) -> tuple[Architecture, Tokenizer | None]:
     """The architecture and the tokenizer, which is None if the folder has no tokenizer files."""
     folder = model_folder(name, weights=False)
     architecture = read_architecture(folder)
     tokenizer = load_tokenizer(folder)
     if tokenizer is None:
         return architecture, None
-    stop_ids = {*architecture.stop_ids, tokenizer.eos_token_id} - {None}
+    stop_ids = {each for each in (*architecture.stop_ids, tokenizer.eos_token_id) if each is not None}
     ending = end_of_reply(tokenizer, template_kwargs or {})
     if ending is not None and ending < architecture.vocab_size:
         stop_ids.add(ending)  # a base model often ships with a chat template, and only the end of a document as a stop

@@ -10,6 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from tpu_grpo.errors import InputError
+from tpu_grpo.protocols import Fields
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _BUFFER = re.compile(r".*\.(rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)|masked_bias|causal_mask)")
@@ -24,7 +25,7 @@ def check_tensors(folder: Path, read: Collection[str] | None = None, *, tied: bo
     A tied model may also repeat its embedding as its head.
     """
     with contextlib.ExitStack() as stack:
-        tensors: dict[str, Any] = {}
+        tensors: Fields = {}
         for path in sorted(folder.glob("*.safetensors")):
             if path.name.startswith("consolidated"):  # the same weights again, in their makers' own layout
                 continue

@@ -5,14 +5,14 @@ import json
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tpu_grpo.errors import InputError
+from tpu_grpo.protocols import Tokenizer
 
 _PROBE = "How many legs have 12 cats?\nIt's 4 * 12 , so  48 ."
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path) -> Tokenizer | None:
     """None if the folder has no tokenizer files."""
     if not any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         return None
@@ -27,7 +27,7 @@ def load_tokenizer(folder: Path) -> Any:
         raise InputError(f"Cannot read the tokenizer in {folder}: {str(error)[:300]}. Download it again.") from error
 
 
-def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     """Under the class name with which both Transformers 4 and 5 take tokenizer.json as it is."""
     tokenizer.save_pretrained(folder)
     file = folder / "tokenizer_config.json"
@@ -35,7 +35,7 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     file.write_text(json.dumps(settings, indent=2) + "\n")
 
 
-def end_of_reply(tokenizer: Any, template_kwargs: Mapping[str, Any]) -> int | None:
+def end_of_reply(tokenizer: Tokenizer, template_kwargs: Mapping[str, object]) -> int | None:
     """The id of the token with which the chat template ends a reply: the first special one, or else an added one."""
     reply, follow_up = "ThisIsTheReply", "ThisIsTheFollowUp"
     turns = [("user", "a"), ("assistant", reply), ("user", follow_up)]
@@ -51,7 +51,7 @@ def end_of_reply(tokenizer: Any, template_kwargs: Mapping[str, Any]) -> int | No
     return next(iter([*special, *leading]), None)
 
 
-def tokenizer_digest(tokenizer: Any) -> str:
+def tokenizer_digest(tokenizer: Tokenizer) -> str:
     """Of what decides a text's ids, and not of how the files or a version of the library spell it."""
     model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
     merges = [each if isinstance(each, str) else " ".join(each) for each in model.get("merges", [])]
@@ -60,7 +60,7 @@ def tokenizer_digest(tokenizer: Any) -> str:
     return f"digest {hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]}"
 
 
-def check_round_trip(tokenizer: Any, question: str) -> None:
+def check_round_trip(tokenizer: Tokenizer, question: str) -> None:
     """Refuses a tokenizer that does not give back plain English, or the `question` of one of the run's tasks.
 
     A model with a small alphabet, such as the toy, is not held to English, and may have an unknown token in a question.

@@ -6,9 +6,10 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+
+from tpu_grpo.protocols import Fields
 
 NAME = "toy"
 """The `model.name` that selects this model."""
@@ -42,7 +43,7 @@ def folder() -> Path:
     return path
 
 
-def write_random_model(path: Path, config: dict[str, Any], **special_tokens: str) -> None:
+def write_random_model(path: Path, config: Fields, **special_tokens: str) -> None:
     """A Llama or Qwen3 checkpoint of this config.json, with the toy's tokenizer."""
     from safetensors.numpy import save_file
     from tokenizers import Tokenizer, decoders, models
@@ -66,7 +67,7 @@ def write_random_model(path: Path, config: dict[str, Any], **special_tokens: str
     save_file(tensors, path / "model.safetensors", metadata={"format": "pt"})
 
 
-def _shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+def _shapes(config: Fields) -> dict[str, tuple[int, ...]]:
     width, mlp, dim = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
     layer: dict[str, tuple[int, ...]] = {

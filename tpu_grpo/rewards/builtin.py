@@ -13,27 +13,29 @@ STARTS_IN_THINKING = "starts_in_thinking"  # The column that is true where the c
 
 
 def math_answer(
-    prompts: Sequence[str], completions: Sequence[str], answer: Sequence[Any], **columns: Any
+    prompts: Sequence[str], completions: Sequence[str], answer: Sequence[object], **columns: Any
 ) -> list[float | None]:
     """1.0 where the completion's final answer equals the row's, else 0.0; None for a row with no answer."""
     opened = columns.get(STARTS_IN_THINKING) or [False] * len(completions)
-    return _grade(prompts, list(map(after_thinking, completions, opened)), answer, _is_right)
+    return _grade(prompts, list(map(after_thinking, completions, map(bool, opened))), answer, _is_right)
 
 
 def exact_match(
-    prompts: Sequence[str], completions: Sequence[str], answer: Sequence[Any], **columns: Any
+    prompts: Sequence[str], completions: Sequence[str], answer: Sequence[object], **columns: Any
 ) -> list[float | None]:
     """1.0 where the completion is the answer, apart from surrounding space; None for a row with no answer."""
     return _grade(prompts, completions, answer, lambda _, completion, text: completion.strip() == text)
 
 
-def regex_format(prompts: Sequence[str], completions: Sequence[str], pattern: str, **columns: Any) -> list[float]:
+def regex_format(
+    prompts: Sequence[str], completions: Sequence[str], pattern: str, **columns: Sequence[object]
+) -> list[float]:
     """1.0 where the pattern occurs in the completion, else 0.0. A dot also matches a line break.
 
     Where the prompt has opened the thinking, the completion also counts with that tag before it.
     """
 
-    def matches(completion: str, opened: bool) -> bool:
+    def matches(completion: str, opened: object) -> bool:
         starts = [""]
         if opened:
             tag = missing_opening(completion)
@@ -49,7 +51,7 @@ def overlong_penalty(completion_ids: Sequence[Sequence[int]], limit: int, buffer
     return [max(min((limit - buffer - len(ids)) / buffer, 0.0), -1.0) for ids in completion_ids]
 
 
-def alternatives(answer: Any) -> list[Any]:
+def alternatives(answer: object) -> list[object]:
     """The values that a row's answer accepts: itself, or those of its list. Missing and blank ones are left out."""
     if isinstance(answer, list | tuple):
         return [value for each in answer for value in alternatives(each)]
@@ -57,7 +59,7 @@ def alternatives(answer: Any) -> list[Any]:
 
 
 def _grade(
-    prompts: Sequence[str], completions: Sequence[str], answers: Sequence[Any], same: Callable[[str, str, str], bool]
+    prompts: Sequence[str], completions: Sequence[str], answers: Sequence[object], same: Callable[[str, str, str], bool]
 ) -> list[float | None]:
     scores: list[float | None] = []
     for prompt, completion, accepted in zip(prompts, completions, map(alternatives, answers), strict=True):

@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import math
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -51,10 +50,7 @@ class RewardCaller:
         names = [reward.name for reward in rewards]
         if len(set(names)) < len(names):
             raise InputError(f"Two rewards are called {max(names, key=names.count)!r}. Give one a `name`.")
-        if timeout is not None and not timeout > 0:
-            raise InputError(f"run.reward_timeout is {timeout}. Set it to a positive number of seconds.")
-        self._rewards = tuple(rewards)
-        self._timeout = None if timeout == math.inf else timeout
+        self._rewards, self._timeout = tuple(rewards), timeout
         self.run = run or RunState()
         self._loop = EventLoop()
         self._retries = 0
@@ -135,7 +131,9 @@ class RewardCaller:
             contract = " It must return a number, or a dict with a 'score'."
         return contract + hints.for_exception(reward.style, raw_prompts, failure.__cause__)
 
-    def _call_patiently(self, reward: RewardFunction, samples: _Samples) -> tuple[list[Any], dict[str, list[Any]]]:
+    def _call_patiently(
+        self, reward: RewardFunction, samples: _Samples
+    ) -> tuple[list[object], dict[str, list[object]]]:
         def announce(state: tenacity.RetryCallState) -> None:
             self._retries += 1
             failure = state.outcome.exception() if state.outcome else None
@@ -153,7 +151,7 @@ class RewardCaller:
 
     def _call(
         self, reward: RewardFunction, samples: _Samples, seconds: float | None
-    ) -> tuple[list[Any], dict[str, list[Any]]]:
+    ) -> tuple[list[object], dict[str, list[object]]]:
         """One result for each sample, not yet checked, and what else the function told of them."""
         batch, one_by_one = RewardBatch(samples, self.run), STYLES[reward.style].one_by_one
         keywords = self.keywords.values(reward, batch)
@@ -181,7 +179,7 @@ class RewardCaller:
             raise _CallFailed(f"returned {len(values)} value(s) for {len(samples)} completion(s)")
         return list(values), batch.logged
 
-    def _call_for_each(self, reward: RewardFunction, keywords: Mapping[str, list[Any]], count: int) -> list[Any]:
+    def _call_for_each(self, reward: RewardFunction, keywords: Mapping[str, list[object]], count: int) -> list[object]:
         """The calls of an async function run at the same time."""
         calls = [{key: values[index] for key, values in keywords.items()} for index in range(count)]
         started = [reward.function(**call, **reward.args) for call in calls]
@@ -231,7 +229,7 @@ class RewardCaller:
         )
 
 
-async def _gathered(started: Sequence[Any]) -> list[Any]:
+async def _gathered(started: Sequence[object]) -> list[object]:
     finished = iter(await asyncio.gather(*filter(inspect.isawaitable, started)))
     return [next(finished) if inspect.isawaitable(each) else each for each in started]
 

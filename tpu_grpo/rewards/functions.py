@@ -1,21 +1,20 @@
 """Finding a reward function, and checking its `args`."""
 
 import inspect
-import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-from tpu_grpo.config.schema import IN_PYTHON
+from tpu_grpo.config.schema import IN_PYTHON, reward_label
 from tpu_grpo.errors import InputError, classified
+from tpu_grpo.protocols import UserFunction
 from tpu_grpo.rewards.builtin import exact_match, math_answer, overlong_penalty, regex_format
 from tpu_grpo.rewards.gym_scores import reasoning_gym
 from tpu_grpo.rewards.styles import STYLES
 from tpu_grpo.system import terminal
 from tpu_grpo.system.user_code import describe_exception, load_callable
 
-_BUILT_IN: dict[str, Any] = {
+_BUILT_IN: dict[str, UserFunction] = {
     each.__name__: each for each in (math_answer, exact_match, regex_format, overlong_penalty, reasoning_gym)
 }
 
@@ -25,26 +24,24 @@ class RewardFunction:
     """A reward function, its weight in the total, the constant keyword arguments that it is given, and its style."""
 
     name: str
-    function: Callable[..., Any]
+    function: UserFunction
     weight: float = 1.0
-    args: Mapping[str, Any] = field(default_factory=dict)
+    args: Mapping[str, object] = field(default_factory=dict)
     style: str = "text"
 
 
 def load_reward(
     spec: str,
     weight: float = 1.0,
-    args: Mapping[str, Any] | None = None,
+    args: Mapping[str, object] | None = None,
     name: str | None = None,
     *,
     style: str = "text",
-    supplied: Mapping[str, Callable[..., Any]] | None = None,
+    supplied: Mapping[str, UserFunction] | None = None,
     max_completion_tokens: int | None = None,
 ) -> RewardFunction:
     """Load a built-in by its name, a function given as `file.py:function` or `module:function`, or a `supplied` one."""
-    function, args, name = _find(spec, supplied or {}), dict(args or {}), name or spec.rpartition(":")[2]
-    if not math.isfinite(weight):
-        raise InputError(f"Reward {name!r} has the weight {weight}. Give it a finite number.")
+    function, args, name = _find(spec, supplied or {}), dict(args or {}), name or reward_label(spec)
     if style != "text" and function in _BUILT_IN.values():
         raise InputError(f"Reward {spec!r} is built in, and takes no `style`. Remove it.")
     if style == "trl" and _is_factory(function):
@@ -57,7 +54,7 @@ def load_reward(
     return RewardFunction(name, function, weight, args, style)
 
 
-def _find(spec: str, supplied: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
+def _find(spec: str, supplied: Mapping[str, UserFunction]) -> UserFunction:
     if not spec.startswith(f"{IN_PYTHON}:"):
         return load_callable(spec, "Reward", _BUILT_IN)
     name = spec.removeprefix(f"{IN_PYTHON}:")
@@ -67,18 +64,18 @@ def _find(spec: str, supplied: Mapping[str, Callable[..., Any]]) -> Callable[...
             "GRPOTrainer(config, rewards=...), or override its key, as in rewards.0.function=file.py:function."
         )
     function = supplied[spec]
-    if not callable(function) or inspect.isclass(function):
+    if inspect.isclass(function):
         raise InputError(f"Reward {name!r} is {function!r:.60}. Give a function, or an object that can be called.")
     return function
 
 
-def _is_factory(function: Callable[..., Any]) -> bool:
+def _is_factory(function: UserFunction) -> bool:
     """TRL passes the completions to every reward function, so one that cannot take them is there to make one."""
     named, takes_all = parameters_of(function)
     return not takes_all and not named.keys() & {*STYLES["trl"].given, "stop_reasons", "solution_str"}
 
 
-def _made_by(factory: Callable[..., Any], args: Mapping[str, Any], spec: str) -> Callable[..., Any]:
+def _made_by(factory: UserFunction, args: Mapping[str, object], spec: str) -> UserFunction:
     reason = f"Reward {spec!r} takes no completions, so it was called with its `args` to make the reward function."
     try:
         made = factory(**args)
@@ -92,7 +89,7 @@ def _made_by(factory: Callable[..., Any], args: Mapping[str, Any], spec: str) ->
     return made
 
 
-def _check_args(function: Callable[..., Any], args: Collection[str], style: str, spec: str) -> None:
+def _check_args(function: UserFunction, args: Collection[str], style: str, spec: str) -> None:
     named, takes_all = parameters_of(function)
     for key, parameter in named.items():
         if parameter.kind is parameter.POSITIONAL_ONLY:
@@ -110,7 +107,7 @@ def _check_args(function: Callable[..., Any], args: Collection[str], style: str,
             raise InputError(f"Reward {spec!r} cannot be given {key!r} in `args`. It takes: {options}.")
 
 
-def parameters_of(function: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
+def parameters_of(function: UserFunction) -> tuple[dict[str, inspect.Parameter], bool]:
     """The function's named parameters, and whether there is a `**kwargs`."""
     try:
         parameters = inspect.signature(function).parameters.values()
@@ -120,7 +117,7 @@ def parameters_of(function: Callable[..., Any]) -> tuple[dict[str, inspect.Param
     return named, any(each.kind is each.VAR_KEYWORD for each in parameters)
 
 
-def _check_pattern(pattern: Any) -> None:
+def _check_pattern(pattern: object) -> None:
     if not isinstance(pattern, str) or not pattern:
         raise InputError("regex_format needs a pattern, as text. Add `args: {pattern: '...'}` to the reward.")
     try:
@@ -129,7 +126,7 @@ def _check_pattern(pattern: Any) -> None:
         raise InputError(f"regex_format: {pattern!r} is not a valid pattern ({error}). Correct it.") from error
 
 
-def _overlong_args(args: Mapping[str, Any], max_completion_tokens: int | None) -> dict[str, int]:
+def _overlong_args(args: Mapping[str, object], max_completion_tokens: int | None) -> dict[str, int]:
     """Both are always set, so that no column of the same name can fill them."""
 
     def tokens(key: str, default: int | None) -> int:

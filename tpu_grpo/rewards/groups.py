@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tpu_grpo.records import Episode, Group, StopReason, Task
+from tpu_grpo.records import CONVERSATION, Episode, Group, StopReason, Task
 from tpu_grpo.rewards.builtin import STARTS_IN_THINKING
 from tpu_grpo.rewards.calling import RewardCaller, Score
 from tpu_grpo.rewards.styles import Completion
@@ -56,7 +56,7 @@ def _completion(task: Task, episode: Episode) -> Completion:
 def _with_episode_columns(task: Task, episode: Episode) -> Task:
     columns = dict(task.columns)
     if episode.messages:
-        columns["conversation"] = list(episode.messages)
+        columns[CONVERSATION] = list(episode.messages)
     if episode.starts_in_thinking or leaves_thinking_open(prefill(task) or ""):
         columns[STARTS_IN_THINKING] = True
     return dataclasses.replace(task, columns=columns)

@@ -1,7 +1,6 @@
 """The built-in reward that lets reasoning-gym score its own tasks."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from tpu_grpo.errors import InputError
 from tpu_grpo.tasks import gym_sets
@@ -11,8 +10,8 @@ from tpu_grpo.tasks.thinking import after_thinking
 def reasoning_gym(
     prompts: Sequence[str],
     completions: Sequence[str],
-    answer: Sequence[Any],
-    metadata: Sequence[Any],
+    answer: Sequence[object],
+    metadata: Sequence[object],
     gym_set: Sequence[str | None] | None = None,
     starts_in_thinking: Sequence[bool | None] | None = None,
 ) -> list[float]:
@@ -28,7 +27,7 @@ def reasoning_gym(
     return scores
 
 
-def _default_path(metadata: Any) -> str:
+def _default_path(metadata: object) -> str:
     """A row that came another way names only its set, whose default options then score it."""
     if not isinstance(metadata, Mapping) or not metadata.get("source_dataset"):
         raise InputError(f"a row's `metadata` is {metadata!r:.60}, and reasoning-gym's own has a `source_dataset`")

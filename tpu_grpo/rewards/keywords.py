@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from tpu_grpo.errors import InputError
+from tpu_grpo.protocols import Fields
 from tpu_grpo.records import Task
 from tpu_grpo.rewards import hints, styles
 from tpu_grpo.rewards.functions import RewardFunction, parameters_of
@@ -37,7 +37,7 @@ class Keywords:
         self._columns |= columns
         self._has_answers |= answered
 
-    def values(self, reward: RewardFunction, batch: RewardBatch) -> dict[str, Any]:
+    def values(self, reward: RewardFunction, batch: RewardBatch) -> Fields:
         """The keyword arguments of this function for this batch, apart from its `args`."""
         style, bound = _style_of(reward), _named(reward, self._columns, self._has_answers)
         _, takes_all = parameters_of(reward.function)

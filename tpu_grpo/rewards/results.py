@@ -3,12 +3,12 @@
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 from tpu_grpo.errors import InputError
 
 
-def as_reward(value: Any, name: str, task_id: str) -> float | None:
+def as_reward(value: object, name: str, task_id: str) -> float | None:
     """None stands for a sample that the function `name` does not score."""
     number = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(number, list) and len(number) == 1:  # A reward model's [batch, 1] output.
@@ -24,20 +24,20 @@ def as_reward(value: Any, name: str, task_id: str) -> float | None:
     )
 
 
-def split_scores(results: Sequence[Any]) -> tuple[list[Any], dict[str, list[Any]]]:
+def split_scores(results: Sequence[object]) -> tuple[list[object], dict[str, list[object]]]:
     """Of results that may be dicts, as in verl: each `score`, and the other values by key."""
     dicts = [result if isinstance(result, Mapping) else {"score": result} for result in results]
     keys = dict.fromkeys(key for each in dicts for key in each if key != "score")
     return [each["score"] for each in dicts], {str(key): [each.get(key) for each in dicts] for key in keys}
 
 
-def numbers(logged: Mapping[str, Sequence[Any]], count: int) -> dict[str, list[float | None]]:
+def numbers(logged: Mapping[str, Sequence[object]], count: int) -> dict[str, list[float | None]]:
     """Of the lists that have `count` values, those with a number among them. All else in them becomes None."""
     found = {name: list(map(_finite, values)) for name, values in logged.items() if len(values) == count}
     return {name: values for name, values in found.items() if any(value is not None for value in values)}
 
 
-def _finite(value: Any) -> float | None:
+def _finite(value: object) -> float | None:
     number = value.tolist() if hasattr(value, "tolist") else value
     with contextlib.suppress(OverflowError):
         if isinstance(number, int | float) and math.isfinite(number):

@@ -53,7 +53,7 @@ class RewardBatch:
 
     completions: Sequence[Completion]
     run: RunState
-    logged: dict[str, list[Any]] = field(default_factory=dict)
+    logged: dict[str, list[object]] = field(default_factory=dict)
     _metrics: dict[str, list[float]] = field(default_factory=dict)
 
     def log_metric(self, name: str, value: float) -> None:

@@ -15,6 +15,16 @@ type Bitmask = NDArray[np.uint32]
 """Bit `t % 32` of word `t // 32` says whether token t is allowed."""
 
 
+def mask_words(vocab_size: int) -> int:
+    """The length of one bitmask."""
+    return math.ceil(vocab_size / 32)
+
+
+def all_allowed(shape: tuple[int, ...], words: int) -> Bitmask:
+    """An array of bitmasks that forbid nothing."""
+    return np.full((*shape, words), 0xFFFFFFFF, np.uint32)
+
+
 class Grammar:
     """A regex or a JSON schema that each reply must match, and then end with a stop token."""
 
@@ -30,7 +40,7 @@ class Grammar:
         from llguidance.hf import from_tokenizer  # imports Transformers, which takes seconds
 
         key = "rollout.regex" if regex else "rollout.json_schema"
-        self.words = math.ceil(vocab_size / 32)
+        self.words = mask_words(vocab_size)
         self.stop_ids = sorted(stop_ids)
         try:
             if not self.stop_ids:

@@ -14,11 +14,14 @@ from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
+import optax
 import orbax.checkpoint as ocp
 from etils import epath
+from flax import nnx
 
 from tpu_grpo.config.schema import Run
 from tpu_grpo.errors import InputError, RunError, may_pass
+from tpu_grpo.protocols import Fields
 from tpu_grpo.runs import storage
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.system import devices, hosts, terminal
@@ -36,7 +39,7 @@ type Arrays = dict[str, jax.Array]
 class HasState(Protocol):
     """What a checkpoint is taken from and restored into."""
 
-    state: tuple[Any, Any]
+    state: tuple[nnx.State, optax.OptState]
     """The trainable weights and the optimiser's state."""
 
 
@@ -157,7 +160,7 @@ def saved_steps(folder: RunFolder) -> list[epath.Path]:
     return sorted((path for path in paths if path.name.isdigit()), key=lambda path: -int(path.name))
 
 
-def read_record(path: epath.Path, base_checksum: str) -> dict[str, Any]:
+def read_record(path: epath.Path, base_checksum: str) -> Fields:
     """A checkpoint's progress and checksums. It refuses another format version, or other base weights."""
     with _reading(path):
         if not ocp.utils.is_checkpoint_finalized(path):
@@ -180,7 +183,7 @@ def read_record(path: epath.Path, base_checksum: str) -> dict[str, Any]:
     return record
 
 
-def read_item[T](path: epath.Path, record: dict[str, Any], name: str, like: T) -> T:
+def read_item[T](path: epath.Path, record: Fields, name: str, like: T) -> T:
     """Arrays with the shapes and shardings of `like`, whatever mesh saved them."""
     target = {key: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for key, x in _named(like).items()}
     with _reading(path), ocp.StandardCheckpointer() as checkpointer:
@@ -216,5 +219,5 @@ def _reading(path: epath.Path) -> Iterator[None]:
         raise DamagedCheckpoint(f"The checkpoint {path} is damaged ({reason}).") from error
 
 
-def _named(tree: Any) -> Arrays:
+def _named(tree: object) -> Arrays:
     return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}

@@ -1,7 +1,6 @@
 """TensorBoard, and Weights & Biases if asked for. metrics.jsonl stays the record; these are views of it."""
 
 import contextlib
-import hashlib
 import importlib.util
 import tempfile
 import time
@@ -11,8 +10,8 @@ from typing import Any
 
 from tpu_grpo.config.schema import Config
 from tpu_grpo.errors import MissingExtra, RunError
-from tpu_grpo.runs import storage
-from tpu_grpo.runs.folder import RUN_ID, RunFolder
+from tpu_grpo.runs import earlier_releases, storage
+from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.system import redaction
 
 _UPLOAD_SECONDS = 60
@@ -44,12 +43,12 @@ class Dashboards(contextlib.ExitStack):
         if config.run.wandb_project and folder.leader:
             import wandb
 
-            # A run that an earlier release started is known there by its path.
-            identity = folder.fingerprint(RUN_ID) or hashlib.sha256(str(folder.path).encode()).hexdigest()[:16]
             shown = redaction.without_secrets(config.model_dump(mode="json"))
             settings = {"name": folder.path.name, "config": shown, "resume": "allow"}
             try:
-                self._wandb = wandb.init(project=config.run.wandb_project, id=identity, **settings)  # type: ignore[arg-type]
+                self._wandb = wandb.init(
+                    project=config.run.wandb_project, id=earlier_releases.run_id(folder), **settings
+                )  # type: ignore[arg-type]
             except wandb.Error as error:
                 raise RunError(f"Weights & Biases did not start: {error}") from error
             # Its own step counter drops the steps that a resumed run repeats.

@@ -6,21 +6,17 @@ import json
 import os
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from etils import epath
 
 from tpu_grpo.config.limits import CEILINGS
 from tpu_grpo.config.loading import Override, build_config, by_key, dump_config, load_config, parse_sections
 from tpu_grpo.config.schema import Config
-from tpu_grpo.config.secrets import written_credentials
 from tpu_grpo.errors import InputError, classified
-from tpu_grpo.runs import log_lines, storage
+from tpu_grpo.protocols import Fields
+from tpu_grpo.runs import earlier_releases, log_lines, storage
 from tpu_grpo.runs.lock import lock
 from tpu_grpo.system import redaction, terminal
-
-TOKENIZER, RUN_ID = "tokenizer", "run id"
-"""In a run's identity, unless an earlier release started it. The id is random, and only tells runs apart."""
 
 
 class RunFolder:
@@ -67,7 +63,7 @@ class RunFolder:
         return self._config
 
     @functools.cached_property
-    def _sections(self) -> dict[str, Any]:
+    def _sections(self) -> Fields:
         if not self.path.exists():
             raise InputError(f"There is no run folder {str(self.path)!r}.")
         if not self._config_file.exists():
@@ -77,8 +73,7 @@ class RunFolder:
     def record(self, config: Config) -> None:
         """Makes this the stored config."""
         storage.write_whole(self._config_file, dump_config(config))
-        if written_credentials(config) and storage.is_local(self._config_file):  # from an earlier release
-            os.chmod(self._config_file, 0o600)
+        earlier_releases.protect_credentials(config, self._config_file)
         self._config, self._sections = config, config.model_dump()
 
     def continue_with(self, config: Config, step: int) -> None:
@@ -141,7 +136,8 @@ def claim(config: Config, fingerprints: Mapping[str, str | None]) -> Iterator[Ru
             resumes = True
         if not resumes:  # a resumed run may yet be refused, and then must leave the folder as it was
             storage.write_whole(
-                folder.identity, json.dumps(identity | {RUN_ID: uuid.uuid4().hex[:16]}, indent=2) + "\n"
+                folder.identity,
+                json.dumps(identity | {earlier_releases.RUN_ID: uuid.uuid4().hex[:16]}, indent=2) + "\n",
             )
             folder.record(config)
         try:
@@ -153,7 +149,7 @@ def claim(config: Config, fingerprints: Mapping[str, str | None]) -> Iterator[Ru
 _RUN_FILES = ("config.yaml", "metrics.jsonl", "samples.jsonl", "eval.jsonl", "checkpoints", "report.html")
 
 
-def _identity(config: Config, fingerprints: Mapping[str, str | None]) -> dict[str, Any]:
+def _identity(config: Config, fingerprints: Mapping[str, str | None]) -> Fields:
     """What must not change for a checkpoint to mean the same thing."""
     model = config.model
     identity = {
@@ -176,7 +172,7 @@ def check_adapters(trained: Config, wanted: Config) -> None:
         raise InputError(f"The run was trained with model.lora ({trained.model.lora}), which cannot change now.")
 
 
-def _stored_identity(file: epath.Path) -> dict[str, Any]:
+def _stored_identity(file: epath.Path) -> Fields:
     try:
         return dict(json.loads(file.read_bytes()))
     except (ValueError, TypeError, RecursionError) as error:
@@ -194,21 +190,21 @@ def _refuse_if_only_logs_remain(folder: RunFolder, steps: int) -> None:
         )
 
 
-def _settings(config: Config) -> dict[str, Any]:
+def _settings(config: Config) -> Fields:
     """By dotted key, without the two that say only where and how far the run goes."""
     return {key: value for key, value in by_key(config).items() if key not in ("run.dir", "train.steps")}
 
 
-def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+def _differences(old: Fields, new: Fields) -> list[str]:
     was, now = redaction.without_secrets(old), redaction.without_secrets(new)
     return [f"  {key}: was {was.get(key)!r}, now {now[key]!r}" for key in new if old.get(key) != new[key]]
 
 
-def _check_same(stored: dict[str, Any], wanted: dict[str, Any], folder: RunFolder) -> None:
+def _check_same(stored: Fields, wanted: Fields, folder: RunFolder) -> None:
     paths = [str(identity.get("model.name")) for identity in (stored, wanted)]
     if all(map(os.path.isabs, paths)) and len(set(map(os.path.basename, paths))) == 1:
         stored = stored | {"model.name": paths[1]}  # the folder has moved; a checkpoint checks the weights themselves
-    changes = _differences({TOKENIZER: wanted.get(TOKENIZER)} | stored, wanted)
+    changes = _differences(earlier_releases.completed_identity(stored, wanted), wanted)
     if changes:
         lines = [f"{folder.path} holds a different run:", *changes]
         raise InputError("\n".join([*lines, "Restore those settings to resume it, or choose another run.dir."]))

@@ -1,8 +1,10 @@
 """What a line of each log must hold for the run's readers to use it. Any other line was written by something else."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from tpu_grpo.protocols import Fields
 
 
 class LogLine(BaseModel):
@@ -24,10 +26,10 @@ class SampleLine(LogLine):
 
     group: int
     task_id: str
-    prompt: list[dict[str, Any]]
+    prompt: list[Fields]
     completion: str | None
     reward: float | None
-    conversation: list[dict[str, Any]] = []
+    conversation: list[Fields] = []
 
 
 class _Verdicts(BaseModel):

@@ -2,10 +2,10 @@
 
 import numbers
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
+from tpu_grpo.protocols import Fields
 from tpu_grpo.records import Episode, Group
 from tpu_grpo.tasks.history import PASS_REWARD, TRUE_REWARD
 
@@ -46,7 +46,7 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
     return metrics
 
 
-def sample_records(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
+def sample_records(step: int, groups: Sequence[Group]) -> Iterator[Fields]:
     """The lines of samples.jsonl for these groups, one an episode."""
     for index, group in enumerate(groups):
         for episode in group.episodes:

@@ -6,18 +6,18 @@ import datetime
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 from tpu_grpo.config.schema import Config
-from tpu_grpo.records import Group
+from tpu_grpo.protocols import Fields
 from tpu_grpo.runs.dashboards import Dashboards
 from tpu_grpo.runs.folder import RunFolder
-from tpu_grpo.runs.metrics import Metrics, diagnose, group_metrics, sample_records
+from tpu_grpo.runs.metrics import Metrics, diagnose
 from tpu_grpo.runs.progress import ProgressBar
 from tpu_grpo.runs.statistics import Evaluation
 from tpu_grpo.system import terminal
 
-type Callback = Callable[[dict[str, Any]], object]
+type Callback = Callable[[Fields], object]
 """A user's function of a step's metrics."""
 
 _STEPS_BETWEEN_WARNINGS = 100
@@ -38,11 +38,13 @@ class Monitor(contextlib.ExitStack):
         self.enter_context(self._bar)
         return self
 
-    def stepped(self, step: int, groups: Sequence[Group], measured: Mapping[str, float]) -> Metrics:
-        """Logs a step, shows its status, and warns of what looks wrong. Returns its line of the log."""
-        metrics: Metrics = group_metrics(groups) | {k: v if math.isfinite(v) else None for k, v in measured.items()}
+    def stepped(
+        self, step: int, of_groups: Metrics, measured: Mapping[str, float], samples: Sequence[Fields]
+    ) -> Metrics:
+        """Logs a step and some of its samples, and warns of what looks wrong. Returns its line of the log."""
+        metrics: Metrics = of_groups | {k: v if math.isfinite(v) else None for k, v in measured.items()}
         metrics["tokens/per_second"] = speed = (metrics["tokens/sampled"] or 0) / measured["time/step"]
-        self._folder.samples.append(sample_records(step, groups[: self._config.run.logged_groups]))
+        self._folder.samples.append(each for each in samples if each["group"] < self._config.run.logged_groups)
         self._folder.metrics.append([{"step": step} | metrics])
         self._dashboards.log(step, metrics)
 
@@ -60,16 +62,17 @@ class Monitor(contextlib.ExitStack):
         too_long = measured["prompts/too_long"]
         if too_long:
             warnings["long"] = f"Prompts longer than rollout.max_prompt_tokens are passed over: {too_long} here."
-        kept, wanted = len(groups) - measured["groups/discarded"], self._config.train.prompts_per_step
+        drawn = samples[-1]["group"] + 1
+        kept, wanted = drawn - measured["groups/discarded"], self._config.train.prompts_per_step
         if kept < wanted:
             deciding = self._config.rl.dynamic_sampling_reward
             rewards = f"{deciding!r} rewards" if deciding else "rewards"
             warnings["short"] = (
-                f"Dynamic sampling stopped at its cap of {len(groups)} tasks, and found {kept} of {wanted} groups "
+                f"Dynamic sampling stopped at its cap of {drawn} tasks, and found {kept} of {wanted} groups "
                 f"whose {rewards} differ, so the step is short of groups. If that goes on, raise rl.max_draw_factor, "
                 "or use tasks that the model solves only sometimes."
             )
-        failed = [(group.task.id, episode.error) for group in groups for episode in group.episodes if episode.error]
+        failed = [(each["task_id"], each["error"]) for each in samples if "error" in each]
         if failed:
             warnings["failed"] = (
                 f"{len(failed)} episodes are unscored. The first, of task {failed[0][0]!r}: {failed[0][1]}"

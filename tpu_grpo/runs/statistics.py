@@ -6,11 +6,13 @@ Tasks are the independent units: a task's samples are averaged first.
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
+
+from tpu_grpo.protocols import Fields
 
 
 class Estimate(NamedTuple):
@@ -57,15 +59,10 @@ class Evaluation:
     step: int
     settings: str  # a digest of the tasks and of how they were sampled and scored
     pass_reward: float
-    tasks: list[dict[str, Any]]
+    tasks: list[Fields]
     confirms: str | None = None  # the older digest of a baseline that gave the same rewards under these settings
     weights: dict[str, float] | None = None  # of the rewards in the total, by name
     lowest: dict[str, float] | None = None  # by metric, the lowest rewards below 0 of the run's earlier evaluations
-
-    @property
-    def is_from_an_earlier_release(self) -> bool:
-        """Those graded and counted differently, and recorded no weights."""
-        return self.weights is None
 
     @property
     def reward_names(self) -> list[str]:
@@ -82,7 +79,7 @@ class Evaluation:
         """In the order of `tasks`."""
         return [task["id"] for task in self.tasks]
 
-    def as_record(self) -> dict[str, Any]:
+    def as_record(self) -> Fields:
         """Its line of eval.jsonl."""
         return {key: value for key, value in asdict(self).items() if value is not None}
 

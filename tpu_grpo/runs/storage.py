@@ -9,13 +9,13 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from etils import epath
 from gcsfs.retry import HttpError
 from pydantic import ValidationError
 
 from tpu_grpo.errors import RunError
+from tpu_grpo.protocols import Fields
 from tpu_grpo.runs.log_lines import LogLine
 from tpu_grpo.system import redaction, terminal
 
@@ -83,7 +83,7 @@ def publish(files: Path, target: epath.Path) -> None:
                     epath.Path(file).copy(target / file.relative_to(files), overwrite=True)
 
 
-def read_lines(path: epath.Path, form: type[LogLine] = LogLine) -> Iterator[dict[str, Any]]:
+def read_lines(path: epath.Path, form: type[LogLine] = LogLine) -> Iterator[Fields]:
     """The records of a JSONL file, which must have this form, without a last line that a kill cut short."""
     if not path.exists():
         return
@@ -121,11 +121,11 @@ class Log:
             if path.exists():
                 path.copy(self._local)
 
-    def read(self) -> Iterator[dict[str, Any]]:
+    def read(self) -> Iterator[Fields]:
         """The records, oldest first."""
         return read_lines(self._local, self._form) if self._kept else iter(())
 
-    def append(self, records: Iterable[dict[str, Any]]) -> None:
+    def append(self, records: Iterable[Fields]) -> None:
         """Adds records, without secrets. In an object store they arrive with the next upload, or at `flush`."""
         if not self._kept:
             return
@@ -158,5 +158,5 @@ class Log:
         self._uploaded, self._stale = time.monotonic(), False
 
 
-def _line(record: dict[str, Any]) -> str:
+def _line(record: Fields) -> str:
     return json.dumps(record, default=str) + "\n"

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tpu_grpo.runs.earlier_releases import graded_differently
 from tpu_grpo.runs.statistics import Estimate, Evaluation, mean_interval
 
 _FEWEST_CHANGED = 6  # A t interval overstates a few tasks that all move one way. By chance, m do so 2 times in 2^m.
@@ -19,7 +20,7 @@ _FALSE_ALARMS = 0.01  # the chance that some single reward is wrongly said to ha
 def verdict(before: Evaluation, after: Evaluation, weights: Mapping[str, float] | None = None) -> str:
     """Compares each task's mean reward with its own. `weights` serves evaluations that recorded none."""
     if before.settings not in (after.settings, after.confirms) or before.task_ids != after.task_ids:
-        if before.is_from_an_earlier_release and not after.is_from_an_earlier_release:
+        if graded_differently(vars(before)) and not graded_differently(vars(after)):
             return (
                 "No verdict: an earlier version made the first evaluation, and its rewards could not be reproduced. "
                 "`tpu-grpo eval` compares afresh."

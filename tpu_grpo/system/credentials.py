@@ -2,17 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from tpu_grpo.errors import InputError
-from tpu_grpo.records import Task
 
 REFERENCE = re.compile(r"\$\{env:(\w+)\}", re.ASCII)
 """How a config names a secret."""
 SHORTEST = 8
 """Of a value that is taken for a secret without being named. Anything shorter is a placeholder, such as EMPTY."""
-_ROWS_TRIED = 100
 
 # These are matched against a name in lower case, with only its letters.
 _PASSWORD = "password|passwd|passphrase"
@@ -42,12 +40,12 @@ _KNOWN_FORM = re.compile(
 )
 
 
-def names_in(settings: Any) -> set[str]:
+def names_in(settings: object) -> set[str]:
     """The variables that the settings' texts refer to."""
     return {name for _, _, value in _leaves(settings) if isinstance(value, str) for name in REFERENCE.findall(value)}
 
 
-def resolve(settings: Any, key: str) -> Any:
+def resolve(settings: object, key: str) -> Any:
     """A copy of the settings under `key`, with each `${env:NAME}` replaced by that variable's value."""
 
     def value_of(reference: re.Match[str]) -> str:
@@ -67,14 +65,14 @@ def is_credentials_name(name: str) -> bool:
     return bool(_SURE.search(_letters(name)))
 
 
-def is_secret(name: str, value: Any) -> bool:
+def is_secret(name: str, value: object) -> bool:
     """Whether to hide the whole value. Under a name that may be innocent, it must look random."""
     if isinstance(value, bool) or not isinstance(value, str | int) or value == "" or REFERENCE.search(str(value)):
         return False
-    return is_credentials_name(name) or (bool(_UNSURE.search(_letters(name))) and _looks_random(str(value)))
+    return is_credentials_name(name) or (bool(_UNSURE.search(_letters(name))) and looks_random(str(value)))
 
 
-def literals(settings: Any, name: str = "") -> Iterator[tuple[str, str, bool]]:
+def literals(settings: object, name: str = "") -> Iterator[tuple[str, str, bool]]:
     """Each secret that is written out: its dotted key, its text, and whether it is plainly a credential.
 
     Plain words under a name such as `secret` or `api_key` are not: they may be a game's word, or a placeholder.
@@ -87,7 +85,7 @@ def literals(settings: Any, name: str = "") -> Iterator[tuple[str, str, bool]]:
                 yield key, str(text), is_made_up or bool(is_password and not _SWITCH.fullmatch(str(text)))
 
 
-def _pairs_in(value: Any) -> Iterator[tuple[str, str, bool]]:
+def _pairs_in(value: object) -> Iterator[tuple[str, str, bool]]:
     """Each name and value inside a text, and whether that is surely a setting, as `name: value` in prose is not."""
     text = REFERENCE.sub("\n", value) if isinstance(value, str) else ""
     for pair in _PAIR.finditer(text):
@@ -99,25 +97,7 @@ def _pairs_in(value: Any) -> Iterator[tuple[str, str, bool]]:
         yield "secret", found.strip(), True
 
 
-def in_columns(tasks: Sequence[Task]) -> dict[str, set[str]]:
-    """The credentials of each column that is named for one, or that repeats a few which the first row shows."""
-
-    def of(task: Task, column: str) -> list[str]:
-        found = literals(task.columns.get(column), column)
-        return [text for _, text, is_plain in found if is_plain and len(text) >= SHORTEST]
-
-    found = {}
-    for name in set().union(*(task.columns for task in tasks)) - {"secret"}:  # that is what a game's player must guess
-        is_sure = is_credentials_name(name)
-        if is_sure or any(_looks_random(text) for text in of(tasks[0], name)):
-            texts = {text for task in tasks[: None if is_sure else _ROWS_TRIED] for text in of(task, name)}
-            # Ids and hashes look random too, but they differ from row to row.
-            if texts and (is_sure or len(texts) <= min(len(tasks), _ROWS_TRIED) / 2):
-                found[name] = texts
-    return dict(sorted(found.items()))
-
-
-def _leaves(settings: Any, key: str = "", name: str = "") -> Iterator[tuple[str, str, Any]]:
+def _leaves(settings: object, key: str = "", name: str = "") -> Iterator[tuple[str, str, object]]:
     """Each single value, with its dotted key and the name that says what it is."""
     if isinstance(settings, dict):
         for part, item in settings.items():
@@ -134,7 +114,7 @@ def _letters(name: str) -> str:
     return re.sub("[^a-z]", "", name.lower())
 
 
-def _looks_random(text: str) -> bool:
+def looks_random(text: str) -> bool:
     """Whether it is one word that holds a known form, a UUID, or 12 letters and digits with no break."""
     mixed = any(re.search(r"\d", run) and re.search("[a-zA-Z]", run) for run in _UNBROKEN.findall(text))
     return len(text.split()) == 1 and (mixed or bool(_UUID.search(text) or _KNOWN_FORM.search(text)))

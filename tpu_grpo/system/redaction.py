@@ -7,10 +7,9 @@ import os
 import re
 import sys
 import urllib.parse
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
-from tpu_grpo.records import Task
 from tpu_grpo.system import credentials
 
 HIDDEN = "[hidden]"
@@ -24,25 +23,25 @@ _in_inputs: set[str] = set()
 _named_variables: set[str] = set()
 
 
-def remember(settings: Any) -> None:
+def remember(settings: object) -> None:
     """From now on `hide` also hides the secrets that these settings name, or write out."""
     _named_variables.update(credentials.names_in(settings))
     _in_inputs.update(text for _, text, _ in credentials.literals(settings) if len(text) >= credentials.SHORTEST)
 
 
-def remember_columns(tasks: Sequence[Task]) -> None:
-    """Likewise for the credentials in the tasks' columns."""
-    _in_inputs.update(*credentials.in_columns(tasks).values())
+def remember_values(secrets: Iterable[str]) -> None:
+    """Likewise for these texts."""
+    _in_inputs.update(secrets)
 
 
-def hide(value: Any) -> Any:
+def hide(value: object) -> Any:
     """A text, or a record's texts, without the secrets of the environment and of the inputs that were read."""
     named = {os.environ.get(name, "") for name in _named_variables}
     secrets = _in_inputs | named | _in_environment(tuple(os.environ.items()))
     return _replaced(value, _spellings(frozenset(secrets)))
 
 
-def without_secrets(settings: Any, name: str = "") -> Any:
+def without_secrets(settings: object, name: str = "") -> Any:
     """Settings that may be shown. Here a secret's place is known, so even a short one is hidden."""
     if isinstance(settings, dict):
         return {key: without_secrets(item, str(key)) for key, item in settings.items()}
@@ -51,7 +50,7 @@ def without_secrets(settings: Any, name: str = "") -> Any:
     return HIDDEN if credentials.is_secret(name, settings) else hide(settings)
 
 
-def without_credentials(settings: Any, name: str = "") -> Any:
+def without_credentials(settings: object, name: str = "") -> Any:
     """Settings without what surely only grants access. What may also be a real setting, such as `answer_key`, stays."""
     if isinstance(settings, dict):
         return {key: without_credentials(item, str(key)) for key, item in settings.items()}
@@ -86,7 +85,7 @@ class _Filter:
     def writelines(self, lines: Iterable[str]) -> None:
         self.write("".join(lines))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.stream, name)
 
 
@@ -116,7 +115,7 @@ def _spellings(secrets: frozenset[str]) -> list[str]:
     return sorted((text for text in spellings if len(text) >= _SHORTEST_NAMED), key=len, reverse=True)
 
 
-def _replaced(value: Any, secrets: list[str]) -> Any:
+def _replaced(value: object, secrets: list[str]) -> object:
     if isinstance(value, dict):
         return {key: _replaced(item, secrets) for key, item in value.items()}
     if isinstance(value, list | tuple):

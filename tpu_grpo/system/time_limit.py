@@ -79,10 +79,11 @@ class EventLoop:
 
     def close(self) -> None:
         """Cancels what the coroutines left running, and closes the loop."""
-        loop, self._loop = self._loop, None
+        loop = self._loop
         if loop and self._in_background:
             loop.call_soon_threadsafe(loop.stop)
         elif loop and not loop.is_running():
+            self._loop = None
             loop.stop()
             # A task that refuses to end is left behind on its daemon thread.
             wait([_DaemonExecutor().submit(_serve, loop)], timeout=1)

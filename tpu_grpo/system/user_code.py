@@ -8,19 +8,20 @@ import os
 import sys
 import traceback
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
 from tpu_grpo.errors import InputError, classified, may_pass
+from tpu_grpo.protocols import UserFunction
 from tpu_grpo.system import redaction
 
 
 def load_callable(
-    spec: str, label: str, built_in: Mapping[str, Callable[..., Any]] | None = None, *, classes: bool = False
-) -> Callable[..., Any]:
+    spec: str, label: str, built_in: Mapping[str, UserFunction] | None = None, *, classes: bool = False
+) -> UserFunction:
     """`label` says in an error what the spec is for."""
     built_in = built_in or {}
     if spec in built_in:
@@ -45,7 +46,7 @@ def load_callable(
     return found
 
 
-def describe_exception(error: BaseException, function: Callable[..., Any] | None = None) -> str:
+def describe_exception(error: BaseException, function: UserFunction | None = None) -> str:
     """The exception and where it came from, preferably the last line reached in the function's own file."""
     while isinstance(error, BaseExceptionGroup):  # its own text only counts its members, of which a bug matters most
         error = min(error.exceptions, key=may_pass)

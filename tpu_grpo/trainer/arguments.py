@@ -2,8 +2,8 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,12 +11,28 @@ from tpu_grpo.config import limits
 from tpu_grpo.config.loading import Override, build_config, known_keys
 from tpu_grpo.config.schema import IN_PYTHON, Config
 from tpu_grpo.errors import InputError
+from tpu_grpo.protocols import Fields, UserFunction
 from tpu_grpo.runs.folder import find_config
-from tpu_grpo.trainer.supplied import Supplied
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """What the config's `IN_PYTHON` markers stand for. The commands have none of it."""
+
+    tasks: Iterable[object] | None = None
+    """For `data.path`: a `datasets.Dataset`, or a sequence of rows or of `Task`."""
+    eval_tasks: Iterable[object] | None = None
+    """For `eval.path`, likewise."""
+    functions: Mapping[str, UserFunction] = field(default_factory=dict)
+    """By the `function` of their item in `rewards`."""
 
 
 def read_arguments(
-    config: Any, tasks: Any, eval_tasks: Any, rewards: Any, overrides: Any = ()
+    config: object,
+    tasks: Iterable[object] | None,
+    eval_tasks: Iterable[object] | None,
+    rewards: object,
+    overrides: object = (),
 ) -> tuple[Config, Supplied]:
     """The config, with `IN_PYTHON` in the place of each object, and those objects."""
     if isinstance(config, Config):
@@ -35,7 +51,7 @@ def read_arguments(
         settings.append(f"data.path={IN_PYTHON}")
     if eval_tasks is not None:
         settings.append(f"eval.path={IN_PYTHON}")
-    functions: dict[str, Callable[..., Any]] = {}
+    functions: dict[str, UserFunction] = {}
     if rewards is not None:
         items, functions = _reward_items(rewards)
         settings.append(("rewards", _plain(items, "rewards")))
@@ -47,7 +63,7 @@ def read_arguments(
     return find_config(os.fspath(config), settings), supplied
 
 
-def _settings(overrides: Any, prefix: str = "") -> list[Override]:
+def _settings(overrides: object, prefix: str = "") -> list[Override]:
     """The items of a list as they are, or of a dict by dotted key. A section's dict changes only the keys it has."""
     if isinstance(overrides, list | tuple) and all(isinstance(each, str) for each in overrides):
         return list(overrides)
@@ -68,9 +84,10 @@ def _settings(overrides: Any, prefix: str = "") -> list[Override]:
     return settings
 
 
-def _reward_items(rewards: Any) -> tuple[list[dict[str, Any]], dict[str, Callable[..., Any]]]:
+def _reward_items(rewards: object) -> tuple[list[Fields], dict[str, UserFunction]]:
     """The items of `rewards` as a config has them, and the callables by the names that stand for them there."""
-    items, functions = [], {}
+    items: list[Fields] = []
+    functions: dict[str, UserFunction] = {}
     for reward in rewards if isinstance(rewards, list | tuple) else [rewards]:
         item = dict(reward) if isinstance(reward, Mapping) else {"function": reward}
         function = item.get("function")
@@ -85,18 +102,18 @@ def _reward_items(rewards: Any) -> tuple[list[dict[str, Any]], dict[str, Callabl
     return items, functions
 
 
-def _name_of(function: Callable[..., Any]) -> str:
+def _name_of(function: UserFunction) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
-def _rereadable(tasks: Iterable[Any] | None) -> Iterable[Any] | None:
+def _rereadable(tasks: Iterable[object] | None) -> Iterable[object] | None:
     """Each method reads the tasks again, which a generator would not allow."""
     return list(tasks) if isinstance(tasks, Iterator) else tasks
 
 
-def _plain(value: Any, key: str, depth: int = 0) -> Any:
+def _plain(value: object, key: str, depth: int = 0) -> object:
     """The value as YAML would give it."""
     if depth > limits.MAX_DEPTH:
         raise InputError(f"In {key:.60}, {limits.TOO_DEEP}.")

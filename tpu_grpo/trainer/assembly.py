@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 from flax import nnx
@@ -16,7 +15,7 @@ from tpu_grpo.cluster import ShardedRLCluster
 from tpu_grpo.config.schema import Config
 from tpu_grpo.episodes.collector import Collector
 from tpu_grpo.models import lora, sharding
-from tpu_grpo.models.architecture import Architecture
+from tpu_grpo.models.architecture import Architecture, LoadedModel
 from tpu_grpo.models.decoder import Decoder, Params, flatten
 from tpu_grpo.models.loading import abstract_model, load_weights
 from tpu_grpo.models.maxtext import load_maxtext
@@ -47,7 +46,7 @@ class Parts:
     cluster: ShardedRLCluster
 
     @property
-    def model(self) -> Any:
+    def model(self) -> LoadedModel:
         """The actor: the model that is trained."""
         return self.cluster.actor_trainer.model
 
@@ -113,7 +112,7 @@ def row_settings(config: Config, architecture: Architecture, mesh: Mesh) -> RowS
 
 def load_actor(
     config: Config, architecture: Architecture, mesh: Mesh, rows: RowSettings, *, abstract: bool = False
-) -> Any:
+) -> LoadedModel:
     """A LoRA run's base is never updated, so it needs no float32 master copy."""
     # The decoder does its own remat. Qwix cannot reach the modules inside Tunix's.
     plain, architecture = architecture, dataclasses.replace(architecture, remat=rows.remat)
@@ -132,12 +131,12 @@ def load_actor(
     return model
 
 
-def base_weights(model: Any) -> Params:
+def base_weights(model: LoadedModel) -> Params:
     """The model's weights without its LoRA adapters."""
     return {path: x for path, x in flatten(nnx.state(model, nnx.Param)).items() if not lora.is_adapter(path)}
 
 
-def meshes(config: Config, devices: Sequence[Any]) -> tuple[Mesh, Mesh]:
+def meshes(config: Config, devices: Sequence[jax.Device]) -> tuple[Mesh, Mesh]:
     """The actor's and the sampler's."""
     actor, sampler = config.device_split(len(devices))
     actor_mesh = sharding.make_mesh(devices[:actor], config.mesh.tp)
@@ -145,7 +144,9 @@ def meshes(config: Config, devices: Sequence[Any]) -> tuple[Mesh, Mesh]:
     return actor_mesh, sampler_mesh
 
 
-def rollout_engine(config: Config, architecture: Architecture, mesh: Mesh) -> tuple[Any, RolloutConfig]:
+def rollout_engine(
+    config: Config, architecture: Architecture, mesh: Mesh
+) -> tuple[Callable[..., Engine], RolloutConfig]:
     """The sampler's class and its settings, in the form that Tunix's cluster takes."""
     rollout, (dp, tp) = config.rollout, mesh.devices.shape
     settings = RolloutConfig(
@@ -180,7 +181,7 @@ def rollout_engine(config: Config, architecture: Architecture, mesh: Mesh) -> tu
     )
 
 
-def scorer(config: Config, model: Any, mesh: Mesh) -> Scorer:
+def scorer(config: Config, model: LoadedModel, mesh: Mesh) -> Scorer:
     """What computes the logprobs and gradients of packed rows for this model."""
     decoder, temperature = Decoder(model.architecture, mesh), config.rollout.temperature
     if config.model.maxtext:

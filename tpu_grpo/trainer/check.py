@@ -1,11 +1,10 @@
-"""What can be known about a run without its weights. No JAX."""
+"""What can be known about a run without its weights."""
 
 import contextlib
 import os
 from collections.abc import Sequence
 from glob import glob
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from tpu_grpo.episodes.rehearsal import longest_addition, rehearse
 from tpu_grpo.episodes.session import Player
 from tpu_grpo.errors import InputError
 from tpu_grpo.models.tensors import check_tensors
-from tpu_grpo.records import Task
+from tpu_grpo.records import CONVERSATION, Task
 from tpu_grpo.rewards.builtin import alternatives
 from tpu_grpo.rewards.calling import Score
 from tpu_grpo.rewards.styles import Completion, ground_truth
@@ -122,7 +121,7 @@ def _try_rewards(inputs: Inputs, tasks: Sequence[Task]) -> None:
         terminal.warn("Even the rows' own answers score 0. Check that the rewards suit this data.")
 
 
-def _answer(inputs: Inputs, task: Task) -> Any:
+def _answer(inputs: Inputs, task: Task) -> object:
     """From where the run's rewards are likely to read it."""
     styles = {reward.style for reward in inputs.config.rewards}
     if "verl" in styles:
@@ -131,7 +130,7 @@ def _answer(inputs: Inputs, task: Task) -> Any:
     return value_at(task.columns, "solution") if "trl" in styles and answer is None else answer
 
 
-def _best_wording(inputs: Inputs, task: Task, answer: Any) -> str:
+def _best_wording(inputs: Inputs, task: Task, answer: object) -> str:
     """The row's answer as a completion. A list may hold alternatives or be the answer itself: the rewards decide."""
     texts = [str(answer)]
     if isinstance(answer, list | tuple):
@@ -152,6 +151,6 @@ def _score(inputs: Inputs, tasks: Sequence[Task], replies: Sequence[str]) -> lis
         ids = [*inputs.prompts.encode_text(reply), *sorted(inputs.architecture.stop_ids)[:1]]
         if inputs.config.episode.played:
             conversation = [*task.messages, {"role": "assistant", "content": reply}]
-            task = Task(task.id, task.messages, task.columns | {"conversation": conversation})
+            task = Task(task.id, task.messages, task.columns | {CONVERSATION: conversation})
         completions.append(Completion(task, reply, ids))
     return inputs.rewards.score(completions)

@@ -1,16 +1,40 @@
-"""The choices of dynamic sampling (Yu et al., 2025): how far to draw, when to score, and when to stop."""
+"""Dynamic sampling (Yu et al., 2025): draws, samples and scores until a batch of groups has unequal rewards."""
 
+import contextlib
 import math
-from collections.abc import Collection, Mapping
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
+import jax
+
+from tpu_grpo.episodes.collector import Collector, GroupStream, Seed
+from tpu_grpo.errors import InputError
 from tpu_grpo.records import Group, are_equal
+from tpu_grpo.rewards.calling import RewardCaller
+from tpu_grpo.rewards.groups import score_groups
+from tpu_grpo.system.stopwatch import Stopwatch
+from tpu_grpo.tasks.stream import TaskStream
 
 _FIRST_RATE = 0.5
 _MARGIN = 2.0
 """Standard deviations. A task that is drawn late ends late, and the step would wait for that second tail."""
 
 
-def is_kept(group: Group, deciding_reward: str | None) -> bool:
+def kept_groups(groups: list[Group], deciding_reward: str | None) -> list[Group]:
+    """Those that are trained on. It checks the reward's name, since a function names its other numbers as it runs."""
+    names = {
+        name for group in groups for each in group.episodes if each.reward is not None for name in each.reward_parts
+    }
+    if deciding_reward and names and deciding_reward not in names:
+        raise InputError(
+            f"rl.dynamic_sampling_reward is {deciding_reward!r}, which no sample of this step has. "
+            f"They have: {', '.join(sorted(names))}."
+        )
+    return [group for group in groups if _is_kept(group, deciding_reward)]
+
+
+def _is_kept(group: Group, deciding_reward: str | None) -> bool:
     """Whether the group's total rewards differ, and so do those of `rl.dynamic_sampling_reward`, if that is set."""
     if group.has_equal_rewards:
         return False
@@ -20,7 +44,7 @@ def is_kept(group: Group, deciding_reward: str | None) -> bool:
 
 
 class Search:
-    """Looks for the first `wanted` groups that `is_kept` accepts, among at most `cap`. Groups go by their draw.
+    """Looks for the first `wanted` groups that `_is_kept` accepts, among at most `cap`. Groups go by their draw.
 
     The result follows from the draw order alone. Taking the first groups to finish would favour short answers.
     `rate` is the share that earlier steps kept, and decides only how much is sampled ahead.
@@ -28,70 +52,93 @@ class Search:
 
     def __init__(self, wanted: int, cap: int, rate: float | None, deciding_reward: str | None) -> None:
         self._wanted, self._cap, self._rate, self._deciding_reward = wanted, cap, rate, deciding_reward
-        self.drawn = 0
+        self._drawn = 0
         """How many groups are in the search. It falls when the last ones can no longer be needed."""
-        self.finished: dict[int, Group] = {}
+        self._finished: dict[int, Group] = {}
         """Sampled, and not yet taken for scoring."""
         self._scoring: set[int] = set()
         self._scored: dict[int, Group] = {}
         self._kept: set[int] = set()
 
-    def draw_more(self) -> int:
+    def run(
+        self,
+        tasks: TaskStream,
+        stream: GroupStream,
+        collector: Collector,
+        rewards: RewardCaller,
+        seed: Seed,
+        watch: Stopwatch,
+    ) -> list[Group]:
+        """Returns the kept groups, and the discarded ones among them.
+
+        It scores finished groups a batch at a time while the sampler finishes the next batch, and moves on only when
+        both are done. So however long a reward takes, the same requests reach the sampler at the same iteration, which
+        keeps a run repeatable.
+        """
+
+        def sample(stop: threading.Event) -> None:
+            while not (self._should_score() or stop.is_set()):
+                self._finished |= stream.advance()
+
+        while not self._is_decided(hoped=()):
+            more = self._draw_more()
+            if more:
+                stream.add(tasks.draw(more, seed))
+            stream.cancel_from(self._drawn)
+            batch = self._take_finished()
+            if batch:
+                scored = score_groups(rewards, list(batch.values()), _meanwhile(sample, watch))
+                self._record(dict(zip(batch, scored, strict=True)))
+                collector.check(self._first_batch())  # a broken environment must not be tried up to the cap
+            else:
+                sample(threading.Event())
+        rate = len(self._kept) / self._drawn  # each step counts half as much as the one after it
+        tasks.keep_rate = rate if self._rate is None else (rate + self._rate) / 2
+        return [self._scored[number] for number in range(self._drawn)]
+
+    def _draw_more(self) -> int:
         """Counts in as many more tasks as make it likely that the unscored groups fill the batch, and returns that."""
-        before, missing = self.drawn, self._wanted - len(self._kept)
+        before, missing = self._drawn, self._wanted - len(self._kept)
         earlier = _FIRST_RATE if self._rate is None else self._rate
         rate = (earlier * self._wanted + len(self._kept)) / (self._wanted + len(self._scored))
 
         def likely_kept(count: int) -> float:
             return count * rate - _MARGIN * math.sqrt(count * rate * (1 - rate))
 
-        while missing > 0 and self.drawn < self._cap and likely_kept(self.drawn - len(self._scored)) < missing:
-            self.drawn += 1
-        return self.drawn - before
+        while missing > 0 and self._drawn < self._cap and likely_kept(self._drawn - len(self._scored)) < missing:
+            self._drawn += 1
+        return self._drawn - before
 
-    def should_score(self) -> bool:
+    def _should_score(self) -> bool:
         """Whether half a batch has finished, or all that was drawn, or groups that might end the search.
 
         A call of the rewards may cost much the same whatever its size, so there should be few.
         """
-        unscored = self._scoring.union(self.finished)
-        all_finished = len(self._scored) + len(unscored) == self.drawn
-        return 2 * len(self.finished) >= self._wanted or all_finished or self._is_decided(hoped=unscored)
+        unscored = self._scoring.union(self._finished)
+        all_finished = len(self._scored) + len(unscored) == self._drawn
+        return 2 * len(self._finished) >= self._wanted or all_finished or self._is_decided(hoped=unscored)
 
-    def take_finished(self) -> dict[int, Group]:
+    def _take_finished(self) -> dict[int, Group]:
         """The groups to score now, in draw order."""
-        taken, self.finished = dict(sorted(self.finished.items())), {}
+        taken, self._finished = dict(sorted(self._finished.items())), {}
         self._scoring = set(taken)
         return taken
 
-    def record(self, scored: Mapping[int, Group]) -> None:
+    def _record(self, scored: Mapping[int, Group]) -> None:
         """Takes those groups back with their rewards, and drops every draw after a full batch."""
         self._scoring = set()
         self._scored |= scored
-        self._kept.update(number for number, group in scored.items() if is_kept(group, self._deciding_reward))
+        self._kept.update(number for number, group in scored.items() if _is_kept(group, self._deciding_reward))
         if len(self._kept) >= self._wanted:
             self._kept = set(sorted(self._kept)[: self._wanted])
-            self.drawn = max(self._kept) + 1
-            self._scored = {number: group for number, group in self._scored.items() if number < self.drawn}
-            self.finished = {number: group for number, group in self.finished.items() if number < self.drawn}
+            self._drawn = max(self._kept) + 1
+            self._scored = {number: group for number, group in self._scored.items() if number < self._drawn}
+            self._finished = {number: group for number, group in self._finished.items() if number < self._drawn}
 
-    def first_batch(self) -> list[Group]:
+    def _first_batch(self) -> list[Group]:
         """The first `wanted` groups once all of them are scored, and none until then."""
         first = [self._scored[number] for number in range(self._wanted) if number in self._scored]
         return first if len(first) == self._wanted else []
-
-    def is_over(self) -> bool:
-        """Whether the batch is certain, or all that the cap allows is scored."""
-        return self._is_decided(hoped=())
-
-    def used(self) -> list[Group]:
-        """At the end: the kept groups, and the discarded ones among them."""
-        return [self._scored[number] for number in range(self.drawn)]
-
-    def next_rate(self) -> float:
-        """At the end: the rate for the next step, in which each step counts half as much as the one after it."""
-        rate = len(self._kept) / self.drawn
-        return rate if self._rate is None else (rate + self._rate) / 2
 
     def _is_decided(self, hoped: Collection[int]) -> bool:
         """Whether the search needs no other group, supposing that the `hoped` ones are all kept."""
@@ -104,3 +151,18 @@ class Search:
             if kept == self._wanted:
                 break
         return True
+
+
+@contextlib.contextmanager
+def _meanwhile(sample: Callable[[threading.Event], None], watch: Stopwatch) -> Iterator[None]:
+    """Samples on another thread, since reward functions need the main one."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            sampling = pool.submit(sample, stop)
+            with watch("reward"):
+                yield
+            sampling.result()
+        finally:
+            if jax.process_count() == 1:  # one host alone must not leave a program that the others go on with
+                stop.set()

@@ -1,28 +1,29 @@
 """Samples and scores the held-out tasks."""
 
+import dataclasses
 import functools
 import hashlib
 import itertools
 import json
-import os
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
-from tpu_grpo.config.schema import IN_PYTHON, Config, Episodes, Reward
+from tpu_grpo.config.marks import drop_folders
+from tpu_grpo.config.schema import IN_PYTHON, SELF_VERIFICATION, Config, Episodes, Reward
 from tpu_grpo.episodes.collector import Collector, Seed
+from tpu_grpo.protocols import Fields
 from tpu_grpo.records import ENVIRONMENT, Group, Task
 from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rewards.full_marks import pass_reward
 from tpu_grpo.rewards.groups import score_groups
 from tpu_grpo.rollout.requests import Sampling
+from tpu_grpo.runs import earlier_releases
 from tpu_grpo.runs.metrics import mean
 from tpu_grpo.runs.statistics import Evaluation
 from tpu_grpo.runs.storage import Log
 from tpu_grpo.runs.verdicts import verdict
 from tpu_grpo.system import hosts, redaction, terminal
-from tpu_grpo.tasks.history import History
+from tpu_grpo.tasks.history import PASS_REWARD, TRUE_REWARD, History, TaskHook
 from tpu_grpo.tasks.preparing import ReadyTask, TaskPreparer
-from tpu_grpo.trainer import verification
 from tpu_grpo.trainer.task_split import fingerprint
 
 _EVALUATION = 1  # keeps evaluation's random streams apart from training's
@@ -61,7 +62,7 @@ class Evaluator:
     def evaluate(self, step: int) -> Evaluation:
         """`step` labels the result, and is what a reward function sees as TRL's `global_step`."""
         self._rewards.at_step(step, self._config.train.steps)
-        results: list[dict[str, Any]] = []
+        results: list[Fields] = []
         with_failures: list[Group] = []
         for index, batch in enumerate(itertools.batched(self.tasks, _TASKS_A_BATCH)):
             # The same streams and no history at every step, so that luck cancels in the paired comparison.
@@ -81,7 +82,7 @@ class Evaluator:
         self._earlier.append(evaluation)
         return evaluation
 
-    def _pays_in_play(self, results: Sequence[dict[str, Any]]) -> bool:
+    def _pays_in_play(self, results: Sequence[Fields]) -> bool:
         """Whether an environment or an agent has paid anything but 0, now or earlier."""
         tasks = [*results, *(task for each in self._earlier for task in each.tasks)]
         payments = {task["rewards"].get(ENVIRONMENT) for task in tasks} - {None}
@@ -92,9 +93,7 @@ class Evaluator:
             )
         return any(payments)
 
-    def _settle(
-        self, result: dict[str, Any], earlier: Sequence[dict[str, Any]], weights: dict[str, float], least: float
-    ) -> None:
+    def _settle(self, result: Fields, earlier: Sequence[Fields], weights: dict[str, float], least: float) -> None:
         """Gives a task its own pass reward. If a function that scored it earlier is missing now, it is unscored."""
         scorers = {name for name in weights if result["rewards"].get(name) is not None}
         expected = {
@@ -109,40 +108,35 @@ class Evaluator:
     def _digest(self) -> str:
         return settings_digest(self._config, [ready.task for ready in self.tasks], self._sampling, self._samples)
 
-    def _results(self, groups: Sequence[Group], seed: Seed) -> list[dict[str, Any]]:
+    def _results(self, groups: Sequence[Group], seed: Seed) -> list[Fields]:
         """Each task's part of the evaluation, with the model's verdicts on its rollouts if the run trains that."""
         results = [_task_result(group) for group in groups]
-        if self._config.data.task_hook != "self_verification":
+        if self._config.data.task_hook != SELF_VERIFICATION:
             return results
 
         def answer(tasks: list[ReadyTask]) -> list[Group]:
             return score_groups(self._rewards, self._collector.collect(tasks, 1, self._sampling, (*seed, _VERDICTS)))
 
-        judged = verification.judge(groups, self._preparer, answer)
+        judged = _judge(groups, self._preparer, answer)
         return [result | {"verdicts": verdicts} for result, verdicts in zip(results, judged, strict=True)]
 
     def confirm_baseline(self, log: Log) -> None:
-        """Call while the sampler holds the base model, before a checkpoint is restored.
-
-        A baseline from an earlier release still stands if the base model earns the very same rewards now.
-        """
+        """Call while the sampler holds the base model, before a checkpoint is restored."""
         records = hosts.on_leader(lambda: list(log.read()))
-        if not records or not self.tasks or records[-1]["step"] >= self._config.train.steps:
-            return
-        baseline = Evaluation(**records[0])
-        if baseline.step == 0 and baseline.is_from_an_earlier_release:
+        doubtful = earlier_releases.doubtful_baseline(records)
+        if doubtful and self.tasks and records[-1]["step"] < self._config.train.steps:
             terminal.say("Evaluating the base model again, to see whether the run's first evaluation still stands.")
-            if _rewards_of(self.evaluate(0)) == _rewards_of(baseline):
-                self._confirmed = baseline.settings
+            if _rewards_of(self.evaluate(0).tasks) == _rewards_of(doubtful["tasks"]):
+                self._confirmed = doubtful["settings"]
 
 
-def _rewards_of(evaluation: Evaluation) -> list[Any]:
-    return [[task[key] for key in ("id", "reward", "rewards")] for task in evaluation.tasks]
+def _rewards_of(tasks: Sequence[Fields]) -> list[object]:
+    return [[task[key] for key in ("id", "reward", "rewards")] for task in tasks]
 
 
 def settings_digest(config: Config, tasks: Sequence[Task], sampling: Sampling, samples: int) -> str:
     """Of the tasks, and of how they are sampled, played and scored. Only evaluations with one digest are compared."""
-    keys: dict[str, Any] = {
+    keys: Fields = {
         "data": {"task_hook", "task_hook_args", "answer_column", "chat_template"},
         "rewards": dict(enumerate(map(_identifying_keys, config.rewards))),
         "rollout": {"max_completion_tokens", "regex", "json_schema", "stop"},
@@ -151,7 +145,8 @@ def settings_digest(config: Config, tasks: Sequence[Task], sampling: Sampling, s
         keys["episode"] = Episodes.model_fields.keys() - _HOW_EPISODES_ARE_RUN
         keys["rollout"].add("max_prompt_tokens")  # a part of the episode's budget
     # A project may move, and a key may be renewed.
-    settings = _without_folders(redaction.without_credentials(config.model_dump(include=keys)))
+    settings = redaction.without_credentials(config.model_dump(include=keys))
+    drop_folders(settings)
     how = json.dumps([fingerprint(tasks), sampling, samples, settings], default=str)
     return _DIGEST_VERSION + hashlib.sha256(how.encode()).hexdigest()[:16]
 
@@ -159,16 +154,6 @@ def settings_digest(config: Config, tasks: Sequence[Task], sampling: Sampling, s
 def _identifying_keys(reward: Reward) -> set[str]:
     """A name is only a label, unless the function lives in Python: then two may share all else, as lambdas do."""
     return {"function", "weight", "args", "style"} | ({"name"} if reward.function.startswith(IN_PYTHON) else set())
-
-
-def _without_folders(value: Any) -> Any:
-    """Loading a config makes the paths of code files, and of a command's files, absolute."""
-    if isinstance(value, dict):
-        return {key: _without_folders(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_folders(item) for item in value]
-    is_path = isinstance(value, str) and os.path.isabs(value) and (".py:" in value or os.path.isfile(value))
-    return os.path.basename(value) if is_path else value
 
 
 class EvaluationSchedule:
@@ -196,10 +181,45 @@ class EvaluationSchedule:
             terminal.say(verdict(Evaluation(**records[0]), Evaluation(**records[-1])))
 
 
-def _task_result(group: Group) -> dict[str, Any]:
+def _task_result(group: Group) -> Fields:
     """A sample that lacks one of its task's rewards has no total that could be compared, and so is unscored."""
     totals = [None if episode.stand_ins else episode.reward for episode in group.episodes]
     scored = [episode for episode, total in zip(group.episodes, totals, strict=True) if total is not None]
     names = dict.fromkeys(name for episode in group.episodes for name in episode.reward_parts)
     parts = {name: mean([episode.reward_parts.get(name) for episode in scored]) for name in names}
     return {"id": group.task.id, "reward": totals, "rewards": parts}
+
+
+def _judge(
+    groups: Sequence[Group], preparer: TaskPreparer, answer: Callable[[list[ReadyTask]], list[Group]]
+) -> list[dict[str, list[bool]]]:
+    """Asks for a verdict on each scored rollout of these groups. `answer` samples and scores one reply to each task.
+
+    For each task it returns whether each verdict was correct, under `right` or `wrong` for the kind of rollout.
+    A rollout that gets no scored verdict counts as misjudged, so that leaving it out cannot flatter the model.
+    """
+    assert preparer.hook is not None
+    asked = [(index, task) for index, group in enumerate(groups) for task in _verifications(group, preparer.hook)]
+    prepared = [preparer.prepare(task) for _, task in asked]
+    fitting = [ready for ready in prepared if ready]
+    if len(fitting) < len(asked):
+        terminal.warn(
+            f"{len(asked) - len(fitting)} of {len(asked)} held-out rollouts do not fit rollout.max_prompt_tokens "
+            "as verifications, and count as misjudged."
+        )
+    answered = iter(answer(fitting) if fitting else [])
+    results: list[dict[str, list[bool]]] = [{"right": [], "wrong": []} for _ in groups]
+    for (index, task), ready in zip(asked, prepared, strict=True):
+        least = task.columns[PASS_REWARD]
+        reward = next(answered).episodes[0].reward if ready else None
+        kind = "right" if task.columns[TRUE_REWARD] >= least else "wrong"
+        results[index][kind].append(bool(reward is not None and reward >= least))
+    return results
+
+
+def _verifications(group: Group, hook: TaskHook) -> list[Task]:
+    """What the hook makes of the group's task for each of its rollouts, whatever its row says of verifying."""
+    marked = dataclasses.replace(group.task, columns=group.task.columns | {"self_verify": True, "exclude": None})
+    rollouts = History(len(group.episodes))
+    rollouts.record([group])
+    return [hook(marked, History(1, [rollout]), ()) for rollout in rollouts.saved()]

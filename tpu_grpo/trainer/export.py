@@ -40,6 +40,7 @@ def write_export(config: Config, folder: RunFolder, out: str, step: int | None, 
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists and is not an empty folder. Choose another, so that nothing is replaced.")
     architecture, tokenizer = configured_model(config)
+    assert tokenizer is not None  # no run starts without one
     cpu = devices.host_cpu()  # a chip cannot hold a large model whole
     with jax.default_device(cpu):
         model = assembly.load_actor(config, architecture, sharding.make_mesh([cpu]), _NO_UPDATE)

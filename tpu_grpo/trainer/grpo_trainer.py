@@ -1,26 +1,37 @@
 """`GRPOTrainer`: training, evaluation and export from start to end, for the commands and for Python programs.
 
-Tunix and vLLM are imported late: the host must be set up first, and a wrong input should not wait for them.
+Tunix, Orbax and vLLM are imported late: the host must be set up first, and a wrong input should not wait for them.
 """
 
 import contextlib
 import dataclasses
+import gc
+import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
+from typing import get_args
 
-from tpu_grpo.config.schema import Config
+import jax
+
+from tpu_grpo.config.schema import Config, Dtype
 from tpu_grpo.errors import InputError, memory_explained
+from tpu_grpo.protocols import Fields, UserFunction
 from tpu_grpo.rollout.vllm import install
 from tpu_grpo.runs.dashboards import require_wandb
 from tpu_grpo.runs.folder import RunFolder, check_adapters, claim
-from tpu_grpo.runs.monitor import Callback
+from tpu_grpo.runs.monitor import Callback, Monitor
 from tpu_grpo.runs.pages.report import write_report
+from tpu_grpo.runs.statistics import Evaluation
+from tpu_grpo.runs.verdicts import verdict
 from tpu_grpo.system import devices, extras, guest, hosts, quiet, terminal
 from tpu_grpo.system.signals import StopSignals
+from tpu_grpo.tasks.history import History
+from tpu_grpo.tasks.preparing import ReadyTask
+from tpu_grpo.tasks.stream import TaskStream
 from tpu_grpo.trainer import task_split
 from tpu_grpo.trainer.arguments import read_arguments
-from tpu_grpo.trainer.length import with_length
+from tpu_grpo.trainer.evaluation import EvaluationSchedule, Evaluator
 from tpu_grpo.trainer.loading import Inputs, fingerprints, load_inputs
 
 
@@ -38,12 +49,12 @@ class GRPOTrainer:
 
     def __init__(
         self,
-        config: Mapping[str, Any] | str | os.PathLike[str] | Config,
+        config: Mapping[str, object] | str | os.PathLike[str] | Config,
         *,
-        overrides: Sequence[str] | Mapping[str, Any] | None = None,
-        tasks: Iterable[Any] | None = None,
-        eval_tasks: Iterable[Any] | None = None,
-        rewards: Sequence[Callable[..., Any] | str | Mapping[str, Any]] | None = None,
+        overrides: Sequence[str] | Mapping[str, object] | None = None,
+        tasks: Iterable[object] | None = None,
+        eval_tasks: Iterable[object] | None = None,
+        rewards: Sequence[UserFunction | str | Mapping[str, object]] | None = None,
         callbacks: Sequence[Callback] = (),
     ) -> None:
         self._config, self._supplied = read_arguments(config, tasks, eval_tasks, rewards, overrides)
@@ -61,12 +72,10 @@ class GRPOTrainer:
                 terminal.say(f"Training {self._config.model.name} on {len(inputs.tasks):,} tasks, in {folder.path}.")
                 (first,) = inputs.preparer.first(inputs.tasks, 1)
                 terminal.say(f"The first prompt, as the model sees it:\n{inputs.prompts.describe(first.prompt)}")
-                from tpu_grpo.trainer import training
-
-                training.train(inputs, folder, signals, self._callbacks)
+                self._run(inputs, folder, signals)
                 return hosts.on_leader(lambda: str(write_report(folder)))
 
-    def evaluate(self, step: int | None = None) -> dict[str, Any]:
+    def evaluate(self, step: int | None = None) -> Fields:
         """Shows how the base model and a checkpoint, by default the last, do on held-out tasks. It writes nothing.
 
         Returns `base` and `trained`, each with its `step` and its means by name, and the `verdict`. The last two are
@@ -87,15 +96,13 @@ class GRPOTrainer:
                     except InputError as error:
                         terminal.warn(f"Cannot tell whether the run trained on these tasks. {error}")
                 tasks = task_split.usable_eval_tasks(inputs.eval_tasks, trained_on, inputs.preparer)
-                from tpu_grpo.trainer import comparison
-
                 if config.train.epochs:  # a reward may ask for the number of steps
                     inputs = dataclasses.replace(inputs, config=with_length(config, len(inputs.tasks), folder))
-                return comparison.compare(inputs, tasks, folder, step)
+                return self._compare(inputs, tasks, folder, step)
 
     def export(self, folder: str | os.PathLike[str], *, step: int | None = None, dtype: str = "float32") -> int:
         """Writes a checkpoint, by default the last, as a Hugging Face folder. Returns its step."""
-        if dtype not in ("float32", "bfloat16"):
+        if dtype not in get_args(Dtype):
             raise InputError(f"dtype must be 'float32' or 'bfloat16', not {dtype!r}.")
         config, run = self._config, RunFolder(self._config.run.dir)
         check_adapters(run.config(), config)
@@ -117,6 +124,75 @@ class GRPOTrainer:
             return inputs, unclaimed
         return inputs, stack.enter_context(claim(config, fingerprints(inputs)))
 
+    def _run(self, inputs: Inputs, folder: RunFolder, signals: StopSignals) -> None:
+        """Runs from the folder's last checkpoint to `train.steps`."""
+        from tpu_grpo.runs.checkpoints import Checkpoints
+        from tpu_grpo.trainer.assembly import base_weights, build_parts
+        from tpu_grpo.trainer.loop import Supervisor, run_steps
+
+        config = inputs.config
+        terminal.say(f"Devices: {jax.device_count()} x {jax.devices()[0].device_kind}.")
+        if jax.process_count() > 1:
+            signals.share(hosts.gather)
+        parts = build_parts(inputs)
+        gc.freeze()  # Tunix collects garbage at every sync, which would walk all the libraries' objects each time
+        with contextlib.closing(parts.cluster), contextlib.ExitStack() as stack:
+            eval_tasks = task_split.usable_eval_tasks(inputs.eval_tasks, inputs.tasks, inputs.preparer)
+            evaluator = Evaluator(config, eval_tasks, inputs.preparer, parts.collector, parts.rewards)
+            resumes = hosts.on_leader(folder.has_checkpoints)
+            if resumes:
+                evaluator.confirm_baseline(folder.evaluations)
+                parts.cluster.release_rollout_for_training()  # vLLM has filled the chips, and a restore needs room
+            checkpoints = stack.enter_context(Checkpoints(folder, config.run, parts.updater, base_weights(parts.model)))
+            progress = checkpoints.restored
+            if resumes:
+                parts.cluster.sync_weights()
+            if progress.step:
+                terminal.say(f"Resuming after step {progress.step}.")
+            folder.continue_with(config, progress.step)
+
+            monitor = stack.enter_context(Monitor(config, folder, progress.step, self._callbacks))
+            evaluations = EvaluationSchedule(evaluator, folder.evaluations, config.eval.every, config.train.steps)
+            history = History(config.data.history_size, progress.history)
+            stream = TaskStream(
+                inputs.tasks,
+                inputs.preparer,
+                config.run.seed,
+                config.data.shuffle,
+                history,
+                progress.position,
+                progress.keep_rate,
+            )
+            with Supervisor(signals, checkpoints, stream) as supervisor:
+                run_steps(config, parts, stream, supervisor, monitor, evaluations)
+            evaluations.conclude()
+
+    def _compare(self, inputs: Inputs, tasks: Sequence[ReadyTask], folder: RunFolder, step: int | None) -> Fields:
+        """Prints the base model's evaluation and, if the folder has a checkpoint, that one's and the verdict."""
+        from tpu_grpo.runs.checkpoints import restore_weights, saved_steps
+        from tpu_grpo.trainer.assembly import base_weights, build_parts
+
+        saved = sorted(int(path.name) for path in saved_steps(folder))
+        if step is not None and step not in saved:  # known before a model is loaded
+            raise InputError(f"{folder.path} has no checkpoint of step {step!r}. Saved steps: {saved or 'none'}.")
+        parts = build_parts(inputs)
+        evaluator = Evaluator(inputs.config, tasks, inputs.preparer, parts.collector, parts.rewards)
+        with contextlib.closing(parts.cluster):
+            before = evaluator.evaluate(0)
+            terminal.say(before.describe())
+            if not saved:
+                terminal.say(f"That is the base model: {folder.path} has no checkpoint.")
+                return {"base": _means(before), "trained": None, "verdict": None}
+            parts.cluster.release_rollout_for_training()
+            params, opt_state = parts.updater.state
+            step, weights = restore_weights(folder, step, params, base_weights(parts.model))
+            parts.updater.state = weights, opt_state
+            parts.cluster.sync_weights()
+            after = evaluator.evaluate(step)
+        conclusion = verdict(before, after)
+        terminal.say(f"{after.describe()}\n{conclusion}")
+        return {"base": _means(before), "trained": _means(after), "verdict": conclusion}
+
 
 def _prepare_host(config: Config) -> None:
     if devices.process_count() > 1 and (config.rollout.engine == "vllm" or config.rollout.chips):
@@ -132,3 +208,29 @@ def _prepare_host(config: Config) -> None:
     devices.stay_offline()
     devices.configure_jax(config.min_devices, config.model.dtype)
     terminal.console.quiet = devices.join_slice() > 0
+
+
+def with_length(config: Config, num_tasks: int, folder: RunFolder) -> Config:
+    """The config with its epochs as steps, and with its schedule's horizon, which a resumed run keeps."""
+    train = config.train
+    steps, horizon = train.steps, train.schedule_steps
+    if train.epochs:  # as a fraction, since 1.1 * 100 is above 110 in floating point
+        steps = math.ceil(Fraction(str(train.epochs)) * num_tasks / train.prompts_per_step)
+    if train.schedule != "constant":
+        if not horizon and folder.holds_run() and folder.has_checkpoints():
+            horizon = folder.config().train.schedule_steps
+        horizon = horizon or steps
+        if steps > horizon:
+            terminal.warn(
+                f"The {train.schedule} schedule ends with step {horizon}, so the steps from there to {steps} have a "
+                f"learning rate of {train.final_learning_rate:g}. To change that, set train.schedule_steps or "
+                "train.final_learning_rate."
+            )
+    settled = train.model_copy(update={"steps": steps, "epochs": None, "schedule_steps": horizon})
+    return config.model_copy(update={"train": settled})
+
+
+def _means(evaluation: Evaluation) -> dict[str, float]:
+    return {"step": evaluation.step, "unscored": evaluation.unscored} | {
+        name: each.mean for name, each in evaluation.estimates().items()
+    }

@@ -1,4 +1,4 @@
-"""Loads and checks all that a run reads before it needs a device: tasks, rewards, tokenizer, architecture. No JAX."""
+"""Loads and checks all that a run reads before it needs a device: tasks, rewards, the player and the tokenizer."""
 
 import contextlib
 import dataclasses
@@ -7,34 +7,35 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from tpu_grpo.config.schema import Config, Data
-from tpu_grpo.config.secrets import refuse_credentials, written_credentials
+from tpu_grpo.config.schema import SELF_VERIFICATION, Config, Data, Episodes
+from tpu_grpo.episodes.actions import parse_action
+from tpu_grpo.episodes.environment import EnvironmentPlayer
 from tpu_grpo.episodes.session import Player
-from tpu_grpo.errors import InputError
+from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.models.architecture import Architecture
 from tpu_grpo.models.source import describe_model
 from tpu_grpo.models.tokenizer import check_round_trip, tokenizer_digest
-from tpu_grpo.records import ENVIRONMENT, Task
+from tpu_grpo.protocols import Fields, Tokenizer, UserFunction
+from tpu_grpo.records import CONVERSATION, ENVIRONMENT, Task
 from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rewards.functions import load_reward
 from tpu_grpo.rewards.styles import RunState
 from tpu_grpo.rollout.grammar import Grammar
-from tpu_grpo.runs import storage
-from tpu_grpo.runs.folder import TOKENIZER, RunFolder
-from tpu_grpo.system import credentials, redaction, terminal
-from tpu_grpo.system.user_code import load_callable
+from tpu_grpo.runs import earlier_releases, storage
+from tpu_grpo.runs.earlier_releases import DATA_SET, ROW_TOOLS, TOKENIZER
+from tpu_grpo.runs.folder import RunFolder
+from tpu_grpo.system import credentials, terminal
+from tpu_grpo.system.time_limit import EventLoop, TimeLimitReached, call_within
+from tpu_grpo.system.user_code import describe_exception, load_callable
 from tpu_grpo.tasks.columns import tools_of
 from tpu_grpo.tasks.history import TRUE_REWARD, History, TaskHook, self_verification
 from tpu_grpo.tasks.prefills import prefill
 from tpu_grpo.tasks.preparing import TaskPreparer
 from tpu_grpo.tasks.prompts import PromptBuilder
-from tpu_grpo.trainer import cautions, players
-from tpu_grpo.trainer.supplied import Supplied
-from tpu_grpo.trainer.task_split import DATA_SET, fingerprint, read_data
-
-_ROW_TOOLS = "rows' tools"  # in a run's identity
+from tpu_grpo.trainer import cautions
+from tpu_grpo.trainer.arguments import Supplied
+from tpu_grpo.trainer.task_split import fingerprint, read_data
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Inputs:
 
     config: Config
     architecture: Architecture
-    tokenizer: Any
+    tokenizer: Tokenizer
     prompts: PromptBuilder
     preparer: TaskPreparer
     rewards: RewardCaller
@@ -51,10 +52,9 @@ class Inputs:
     eval_tasks: list[Task]
     player: Player | None
     grammar: Grammar | None
-    predates_row_tools: bool = False
-    """The first release showed the model no row's tools, and a run keeps the prompts that it started with."""
-    seeds_by_wave: bool = False
-    """The releases that recorded no tokenizer seeded episodes so, and a run keeps its random numbers."""
+    hides_row_tools: bool
+    seeds_by_wave: bool
+    """See `earlier_releases` for these two."""
 
     def close(self) -> None:
         """Ends what the rewards and the player have started."""
@@ -72,33 +72,31 @@ def load_inputs(config: Config, run: RunFolder | None = None, supplied: Supplied
     supplied = supplied or Supplied()
     if run is None and storage.is_local(storage.locate(config.run.dir)):
         run = RunFolder(config.run.dir, leader=False)
-    _check_credentials(config, run)
+    earlier_releases.check_credentials(config, run)
     cautions.warn_of_idle_settings(config.rl, config.train.minibatches)
     cautions.warn_of_mistyped_stops(config.rollout.stop)
     rewards = _load_rewards(config, supplied)
     with _long_lived():
         tasks, eval_tasks = read_data(config, run, supplied)
-    redaction.remember_columns(tasks)
-    redaction.remember_columns(eval_tasks)
     if config.episode.played:
         _refuse_prefills([*tasks, *eval_tasks])
     hook = _load_hook(config.data)
-    added_columns = ["conversation"] if config.episode.played else []
+    added_columns = [CONVERSATION] if config.episode.played else []
     if hook:
         added_columns += [TRUE_REWARD, *hook(tasks[0], History(1), ()).columns]
     rewards.keywords.check(tasks, added_columns)
     if eval_tasks:
         rewards.keywords.check(eval_tasks, added_columns)
-    players.check_health(config.episode)
+    _check_health(config.episode)
 
     architecture, tokenizer = configured_model(config)
     if tokenizer is None:
         raise InputError(f"The model {config.model.name!r} has no tokenizer files.")
     cautions.warn_of_other_prompting(config.model.source, config.data)
-    predates_row_tools = bool(run and not run.fingerprint(_ROW_TOOLS) and run.has_trained())
-    if predates_row_tools and any(map(tools_of, [*tasks, *eval_tasks])):
+    hides_row_tools = earlier_releases.hides_row_tools(run)
+    if hides_row_tools and any(map(tools_of, [*tasks, *eval_tasks])):
         terminal.say(f"The run in {config.run.dir} started without rows' `tools` in its prompts, and goes on so.")
-    prompts = _prompt_builder(config, tokenizer, architecture.vocab_size, predates_row_tools)
+    prompts = _prompt_builder(config, tokenizer, architecture.vocab_size, hides_row_tools)
     rewards.run.prompts = prompts
     prompts.warn_of_surprises([*tasks, *eval_tasks])
     rollout, grammar = config.rollout, None
@@ -119,7 +117,7 @@ def load_inputs(config: Config, run: RunFolder | None = None, supplied: Supplied
             f"the first has {length} tokens. Raise that limit."
         )
     check_round_trip(tokenizer, first[0].task.question)
-    player = players.load_player(config)  # last, since it may start processes
+    player = load_player(config)  # last, since it may start processes
     return Inputs(
         config,
         architecture,
@@ -131,19 +129,12 @@ def load_inputs(config: Config, run: RunFolder | None = None, supplied: Supplied
         eval_tasks,
         player,
         grammar,
-        predates_row_tools,
-        seeds_by_wave=bool(run and not run.fingerprint(TOKENIZER) and run.has_trained()),
+        hides_row_tools,
+        earlier_releases.seeds_by_wave(run),
     )
 
 
-def _check_credentials(config: Config, run: RunFolder | None) -> None:
-    """Refuses one that the config writes out. A run that has trained with one goes on with it."""
-    if written_credentials(config):
-        refuse_credentials(config, run.config() if run and run.has_trained() else None)
-        terminal.warn("The run's config.yaml holds a credential. Override it with ${env:NAME} to take it out.")
-
-
-def configured_model(config: Config) -> tuple[Architecture, Any]:
+def configured_model(config: Config) -> tuple[Architecture, Tokenizer | None]:
     """The model's architecture under this config, and its tokenizer. It refuses limits that the model cannot meet."""
     architecture, tokenizer = describe_model(config.model.source, config.data.template_kwargs)
     if architecture.context and config.rollout.total_tokens > architecture.context:
@@ -159,7 +150,7 @@ def configured_model(config: Config) -> tuple[Architecture, Any]:
     return dataclasses.replace(architecture, dtype=config.model.dtype), tokenizer
 
 
-def fingerprints(inputs: Inputs) -> dict[str, str | None]:
+def fingerprints(inputs: Inputs) -> Fields:
     """Of the contents, so that a file may move or change its encoding. A checkpoint has one of the weights."""
     architecture, tasks = inputs.architecture, inputs.tasks
     chat_template = None if inputs.prompts.raw else inputs.tokenizer.chat_template
@@ -167,13 +158,11 @@ def fingerprints(inputs: Inputs) -> dict[str, str | None]:
     rope = f"base {architecture.rope_theta:g}"
     if architecture.rope_scaling:
         rope += f", scaled by {dataclasses.astuple(architecture.rope_scaling)}"
-    template = chat_template
-    if chat_template:
-        template = f"digest {hashlib.sha256(encode(chat_template).encode()).hexdigest()[:16]}"
-    found = {DATA_SET: fingerprint(tasks), "RoPE": rope, "chat template": template}
+    digest = f"digest {hashlib.sha256(encode(chat_template).encode()).hexdigest()[:16]}"
+    found = {DATA_SET: fingerprint(tasks), "RoPE": rope, "chat template": digest if chat_template else chat_template}
     found[TOKENIZER] = tokenizer_digest(inputs.tokenizer)
-    if not inputs.predates_row_tools:
-        found[_ROW_TOOLS] = "shown"
+    if not inputs.hides_row_tools:
+        found[ROW_TOOLS] = "shown"
     return found
 
 
@@ -205,7 +194,7 @@ def _check_deciding_reward(config: Config, labels: Sequence[str]) -> None:
         )
 
 
-def _prompt_builder(config: Config, tokenizer: Any, vocab_size: int, hide_tools: bool) -> PromptBuilder:
+def _prompt_builder(config: Config, tokenizer: Tokenizer, vocab_size: int, hide_tools: bool) -> PromptBuilder:
     data, has_agent = config.data, bool(config.episode.agent or config.episode.command)
     return PromptBuilder(
         tokenizer,
@@ -229,7 +218,7 @@ def _refuse_prefills(tasks: Sequence[Task]) -> None:
 def _load_hook(data: Data) -> TaskHook | None:
     if not data.task_hook:
         return None
-    function = load_callable(data.task_hook, "data.task_hook", {"self_verification": self_verification})
+    function = load_callable(data.task_hook, "data.task_hook", {SELF_VERIFICATION: self_verification})
     return TaskHook(function, credentials.resolve(data.task_hook_args, "data.task_hook_args"))
 
 
@@ -242,3 +231,59 @@ def _long_lived() -> Iterator[None]:
         gc.freeze()
     finally:
         gc.enable()
+
+
+def load_player(config: Config) -> Player | None:
+    """None where an episode is a single completion."""
+    if config.episode.environment:
+        return _environment_player(config.episode.environment, config.episode)
+    if config.episode.played:
+        from tpu_grpo.agents.agent import AgentPlayer  # it brings a web server
+
+        return AgentPlayer(config)
+    return None
+
+
+def _check_health(settings: Episodes) -> None:
+    """Calls `episode.health_check`, if there is one. A false result, an exception or a hang stops the run."""
+    spec = settings.health_check
+    if not spec:
+        return
+    function, loop = load_callable(spec, "episode.health_check"), EventLoop()
+    slow = f"The health check {spec} took longer than episode.timeout ({settings.timeout:g} s)."
+    try:
+        healthy = call_within(settings.timeout, lambda: loop.resolve(function()), slow)
+    except TimeLimitReached:
+        raise RunError(slow) from None
+    except Exception as error:  # The user's code.
+        raise RunError(f"The health check raised {describe_exception(error, function)}.") from error
+    finally:
+        loop.close()
+    if healthy is not None and not healthy:
+        raise RunError(f"The health check {spec} returned {healthy!r:.60}.")
+
+
+def _environment_class(spec: str) -> UserFunction:
+    if spec != "openenv":
+        return load_callable(spec, "episode.environment", classes=True)
+    try:
+        from tpu_grpo.episodes.openenv_client import OpenEnv
+    except ImportError as error:
+        raise InputError(
+            f"episode.environment=openenv needs OpenEnv's client: pip install openenv ({error})."
+        ) from error
+    return OpenEnv
+
+
+def _environment_player(spec: str, settings: Episodes) -> EnvironmentPlayer:
+    environment = _environment_class(spec)
+    parser = None
+    if settings.parser:
+        parser = load_callable(settings.parser, "episode.parser", {"parse_action": parse_action})
+    args = credentials.resolve(settings.args, "episode.args")
+    for key, value in args.items():
+        if key.endswith("_fn") and isinstance(value, str):
+            args[key] = load_callable(value, f"episode.args.{key}")
+    # The user's own code gets a reply as it was sampled.
+    read_by_a_built_in = parser is parse_action or (parser is None and spec == "openenv")
+    return EnvironmentPlayer(environment, args, parser, settings.max_turns, marks_thinking=read_by_a_built_in)

@@ -1,13 +1,27 @@
-"""The training loop."""
+"""The training loop, its first half, and what decides when it may stop."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import jax
 
 from tpu_grpo.config.schema import Config
+from tpu_grpo.episodes.collector import Collector, Seed
+from tpu_grpo.records import Group
+from tpu_grpo.rewards.calling import RewardCaller
+from tpu_grpo.rewards.groups import count_retries, score_groups
+from tpu_grpo.rollout.requests import Sampling
+from tpu_grpo.runs.checkpoints import Checkpoints, Progress
+from tpu_grpo.runs.metrics import group_metrics, sample_records
 from tpu_grpo.runs.monitor import Monitor
+from tpu_grpo.system.signals import Stopped, StopSignals
 from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.stream import TaskStream
 from tpu_grpo.trainer.assembly import Parts
-from tpu_grpo.trainer.drawing import Drawing
+from tpu_grpo.trainer.dynamic_sampling import Search, kept_groups
 from tpu_grpo.trainer.evaluation import EvaluationSchedule
-from tpu_grpo.trainer.supervisor import Supervisor
 
 _TRAINING = 0  # keeps training's random streams apart from evaluation's
 
@@ -16,7 +30,7 @@ def run_steps(
     config: Config,
     parts: Parts,
     stream: TaskStream,
-    supervisor: Supervisor,
+    supervisor: "Supervisor",
     monitor: Monitor,
     evaluations: EvaluationSchedule,
 ) -> None:
@@ -36,7 +50,100 @@ def run_steps(
         with supervisor.finishing(step):
             with watch("sync"):
                 parts.cluster.sync_weights()
-            logged = monitor.stepped(step, drawn.groups, metrics | watch.metrics() | drawn.metrics)
+            measured, samples = metrics | watch.metrics() | drawn.metrics, list(sample_records(step, drawn.groups))
+            logged = monitor.stepped(step, group_metrics(drawn.groups), measured, samples)
             stream.remember(drawn.groups)
         monitor.call_back(logged)
         monitor.evaluated(evaluations.run_if_due(step))
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """A step's scored groups, in draw order."""
+
+    groups: list[Group]
+    """All that the step used up, the discarded ones included."""
+    to_train: list[Group]
+    kept_any: bool
+    """If not, `to_train` holds discarded groups, which measure the gap and must get no advantage."""
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """The first half of a step: tasks -> episodes -> rewards, and with dynamic sampling, more tasks."""
+
+    config: Config
+    tasks: TaskStream
+    collector: Collector
+    rewards: RewardCaller
+
+    def scored_groups(self, seed: Seed, watch: Stopwatch) -> Drawn:
+        """Samples and scores the groups of the step that `seed` stands for."""
+        config, tasks, rewards = self.config, self.tasks, self.rewards
+        rl, wanted, sampling = config.rl, config.train.prompts_per_step, Sampling(config.rollout.temperature)
+        with watch("sample"), self.collector.stream(config.most_draws, rl.num_generations, sampling, seed) as stream:
+            if rl.dynamic_sampling:
+                search = Search(wanted, config.most_draws, tasks.keep_rate, rl.dynamic_sampling_reward)
+                groups = search.run(tasks, stream, self.collector, rewards, seed, watch)
+            else:
+                stream.add(tasks.draw(wanted, seed))
+                groups = stream.drain()
+        self.collector.check(groups)
+        if rl.dynamic_sampling:
+            kept = kept_groups(groups, rl.dynamic_sampling_reward)
+        else:
+            with watch("reward"):
+                kept = groups = score_groups(rewards, groups)
+        counts = {
+            "groups/discarded": len(groups) - len(kept),
+            "prompts/too_long": tasks.end_step(len(groups)),
+            "reward/retries": count_retries(rewards),
+        }
+        return Drawn(groups, kept or groups[:wanted], bool(kept), stream.usage.metrics() | counts)
+
+
+class Supervisor:
+    """A context around the loop, which decides when a run may stop and when it saves, on one host or several.
+
+    However the loop ends, it saves the last whole step if the weights still match it.
+    """
+
+    def __init__(self, signals: StopSignals, checkpoints: Checkpoints, stream: TaskStream) -> None:
+        self._signals, self._checkpoints, self._stream = signals, checkpoints, stream
+        self._progress = checkpoints.restored
+
+    @property
+    def steps_done(self) -> int:
+        """The number of the last whole step."""
+        return self._progress.step
+
+    def commit_to_step(self) -> None:
+        """Makes a stop wait for the end of this step. Once the weights change, no state can be saved before that."""
+        self._signals.hold()
+
+    @contextlib.contextmanager
+    def finishing(self, step: int) -> Iterator[None]:
+        """Runs the end of a step undisturbed. Then it saves if a checkpoint is due, and obeys a stop that waits."""
+        self.commit_to_step()
+        yield
+        stream = self._stream
+        self._progress = Progress(step, stream.position, stream.history.saved(), stream.keep_rate)
+        self._checkpoints.save_if_due(self._progress)
+        self._signals.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if self._can_save_after(error):
+            self._signals.hold()
+            self._checkpoints.save(self._progress)
+
+    def _can_save_after(self, error: BaseException | None) -> bool:
+        if self._signals.held:  # the weights are in the middle of a step
+            return False
+        if error is None or isinstance(error, Stopped):
+            return True
+        # A save needs every host, and a failure may have reached only this one.
+        return isinstance(error, Exception) and jax.process_count() == 1

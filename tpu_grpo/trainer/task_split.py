@@ -5,31 +5,32 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from tpu_grpo.config.schema import IN_PYTHON, Config, Data
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
+from tpu_grpo.runs import earlier_releases
 from tpu_grpo.runs.folder import RunFolder
-from tpu_grpo.system import terminal
+from tpu_grpo.system import credentials, redaction, terminal
 from tpu_grpo.tasks.columns import ANSWER, answer_of, value_at, with_answers
 from tpu_grpo.tasks.objects import tasks_from
 from tpu_grpo.tasks.prefills import refuse_whole_answer
 from tpu_grpo.tasks.preparing import ReadyTask, TaskPreparer
 from tpu_grpo.tasks.reading import read_tasks, select_tasks
 from tpu_grpo.tasks.rows import ID_COLUMNS
-from tpu_grpo.trainer.supplied import Supplied
+from tpu_grpo.trainer.arguments import Supplied
 
-DATA_SET = "data set"
-"""The name of the training tasks' fingerprint in a run's identity."""
-
+_ROWS_TRIED = 100  # in a column whose name does not tell whether it holds a credential
 _LONGEST_SPLIT = 1 << 20  # a list of a longer text's words would take too much memory
 
 
 def read_data(
     config: Config, run: RunFolder | None = None, supplied: Supplied | None = None
 ) -> tuple[list[Task], list[Task]]:
-    """The training tasks and the held-out ones. A run that has started in the folder `run` keeps its split."""
+    """The training tasks and the held-out ones. A run that has started in the folder `run` keeps its split.
+
+    From here on, the credentials in their columns are hidden.
+    """
     data, held_out = config.data, config.eval
     supplied = supplied or Supplied()
     if data.path == IN_PYTHON:
@@ -57,7 +58,28 @@ def read_data(
         tasks, eval_tasks = _hold_out(tasks, held_out.holdout, content, run)
     if held_out.path and data.answer_column:
         eval_tasks = _with_held_out_answers(eval_tasks, data.answer_column)
-    return tasks, eval_tasks[: held_out.max_tasks]
+    eval_tasks = eval_tasks[: held_out.max_tasks]
+    for each in (tasks, eval_tasks):
+        redaction.remember_values(set().union(*credentials_in_columns(each).values()))
+    return tasks, eval_tasks
+
+
+def credentials_in_columns(tasks: Sequence[Task]) -> dict[str, set[str]]:
+    """The credentials of each column that is named for one, or that repeats a few which the first row shows."""
+
+    def of(task: Task, column: str) -> list[str]:
+        found = credentials.literals(task.columns.get(column), column)
+        return [text for _, text, is_plain in found if is_plain and len(text) >= credentials.SHORTEST]
+
+    found = {}
+    for name in set().union(*(task.columns for task in tasks)) - {"secret"}:  # that is what a game's player must guess
+        is_sure = credentials.is_credentials_name(name)
+        if is_sure or any(credentials.looks_random(text) for text in of(tasks[0], name)):
+            texts = {text for task in tasks[: None if is_sure else _ROWS_TRIED] for text in of(task, name)}
+            # Ids and hashes look random too, but they differ from row to row.
+            if texts and (is_sure or len(texts) <= min(len(tasks), _ROWS_TRIED) / 2):
+                found[name] = texts
+    return dict(sorted(found.items()))
 
 
 def fingerprint(tasks: Sequence[Task]) -> str:
@@ -97,7 +119,7 @@ def usable_eval_tasks(
     return usable
 
 
-def _alike_in_every_process(value: Any) -> Any:
+def _alike_in_every_process(value: object) -> object:
     """What stands in a fingerprint for a value that is not JSON. A set's order and an object's address would differ."""
     if isinstance(value, str | int | float | None):
         return value
@@ -107,13 +129,13 @@ def _alike_in_every_process(value: Any) -> Any:
         return sorted(map(_alike_in_every_process, value), key=repr)
     if isinstance(value, dict):
         return _alike_in_every_process(list(value.items()))
-    if dataclasses.is_dataclass(type(value)):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         shown = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.repr}
         return _alike_in_every_process([type(value).__name__, shown])
     return str(value) if isinstance(value, bytes) else re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))
 
 
-def _supplied_tasks(given: Iterable[Any] | None, name: str, key: str, data: Data) -> list[Task]:
+def _supplied_tasks(given: Iterable[object] | None, name: str, key: str, data: Data) -> list[Task]:
     if given is None:
         raise InputError(
             f"This run's {name} lived only in the Python program that started it. Go on from Python with "
@@ -146,11 +168,9 @@ def _hold_out(
     # By a hash of the id: files are often sorted by topic or difficulty, so the last rows are no sample.
     ranked = sorted(tasks, key=lambda task: hashlib.sha256(task.id.encode()).digest())
     held_out = _with_copies(ranked, count, content)
-    if run and held_out != ranked[:count]:
-        # The first release took no notice of copies. The tasks that a run trains on tell which split is its own.
-        started_on = run.fingerprint(DATA_SET)
-        if started_on and started_on == fingerprint(_without(tasks, ranked[:count])):
-            held_out = ranked[:count]
+    plain = ranked[:count]
+    if held_out != plain and earlier_releases.held_out_no_copies(run, lambda: fingerprint(_without(tasks, plain))):
+        held_out = plain
     if len(held_out) == len(tasks):
         reason = ", since all copies of a prompt are held out together" if count < len(tasks) else ""
         raise InputError(

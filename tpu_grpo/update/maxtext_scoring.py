@@ -1,7 +1,7 @@
 """Scoring packed rows with a MaxText model. Device code."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from flax import linen, nnx
@@ -17,7 +17,7 @@ from tpu_grpo.update.scoring import Scorer
 class MaxTextScorer(Scorer):
     """A Scorer whose hidden states come from MaxText's own forward pass, in place of our decoder's."""
 
-    model: Any
+    model: nnx.Module
     """A `TunixMaxTextAdapter`, for its structure. The weights are those that each call is given."""
 
     shares_prefixes: ClassVar[bool] = False  # the adapter misreads a tree mask without a word

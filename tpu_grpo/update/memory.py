@@ -14,7 +14,6 @@ ROW_TOKENS = 2048
 """The usual row size."""
 
 _SHARDED_ROW_TOKENS = 4096  # each micro-batch gathers all the weights, so longer rows send less a token
-_LONG_ROW_MULTIPLE = 512  # the largest block of the TPU's attention kernel, and its fastest
 _ACTIVATIONS_MARGIN = 1.15  # their arithmetic has been up to 13% below the compiler's figure
 _SPARE_BYTES = GIB
 
@@ -137,5 +136,5 @@ def _row_tokens(config: Config, shards: int, wanted: int) -> int:
     group = rollout.max_prompt_tokens + config.rl.num_generations * rollout.max_completion_tokens
     groups = math.ceil(config.train.prompts_per_step / config.train.minibatches)
     size = max(rollout.total_tokens, configured or min(wanted, groups * group / shards))
-    multiple = _LONG_ROW_MULTIPLE if size > ROW_TOKENS else ROW_MULTIPLE
+    multiple = pieces.SPLASH_BLOCK if size > ROW_TOKENS else ROW_MULTIPLE
     return math.ceil(size / multiple) * multiple

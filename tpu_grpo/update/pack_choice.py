@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tpu_grpo.config.schema import ROW_MULTIPLE
+from tpu_grpo.models.pieces import SPLASH_BLOCK
 
 type Members = NDArray[np.intp]
 """Indices of episodes in a `Forest`, in ascending order."""
@@ -89,7 +90,7 @@ def row_sizes(row_tokens: int) -> list[int]:
     elif row_tokens <= 4096:
         sixteenths, multiple = (10, 9), 256
     else:
-        sixteenths, multiple = (13, 9), 512  # the block of the TPU's attention kernel
+        sixteenths, multiple = (13, 9), SPLASH_BLOCK
     smaller = {round(row_tokens * count / 16 / multiple) * multiple for count in sixteenths}
     return sorted({row_tokens, *smaller}, reverse=True)
 

@@ -14,7 +14,7 @@ from jaxtyping import Float, Int, UInt32
 from numpy.typing import NDArray
 
 from tpu_grpo.records import Trajectory, common_prefix
-from tpu_grpo.rollout.grammar import Grammar
+from tpu_grpo.rollout.grammar import Grammar, all_allowed
 from tpu_grpo.update.pack_choice import Forest, Members, choose_rows, row_need
 
 _NO_TOKENS: NDArray[np.int32] = np.empty(0, np.int32)
@@ -171,7 +171,7 @@ def with_grammar(
     rows: Rows[np.ndarray], episodes: Sequence[Sequence[Trajectory]], grammar: Grammar
 ) -> Rows[np.ndarray]:
     """Replays the grammar over each reply of the packed `episodes`. It is large, so make it just before use."""
-    allowed = np.full((*rows.target.shape, grammar.words), 0xFFFFFFFF, np.uint32)
+    allowed = all_allowed(rows.target.shape, grammar.words)
     for index in np.unique(rows.episode[rows.episode >= 0]):
         masks = []
         for *_, scored, trajectory in _paths(episodes[index]):

@@ -170,7 +170,7 @@ class Updater:
     def _pack_minibatch(
         self, episodes: list[tuple[Trajectory, ...]], weights: np.ndarray, advantages: np.ndarray
     ) -> MiniBatch:
-        packed = pack(episodes, self._row_sizes, self._mesh.shape["fsdp"], share=self._share)
+        packed = pack(episodes, self._row_sizes, self._mesh.shape[sharding.FSDP], share=self._share)
 
         def spread(values: np.ndarray, rows: Rows) -> np.ndarray:
             return np.where(rows.episode >= 0, values[rows.episode], 0).astype(np.float32)

@@ -15,9 +15,6 @@ from jaxtyping import Array, Bool, Float, Int
 from tpu_grpo.models.attention.mask import ATTENTION_RESULT, TreeMask
 from tpu_grpo.models.pieces import TURN_TOKENS, count_pieces
 
-BLOCK = 512
-"""The largest side of a block, in tokens. The smallest is 128."""
-
 _SKIPPED, _PARTIAL, _FULL = 0, 1, 2  # splash's codes in `MaskInfo.block_mask`
 
 

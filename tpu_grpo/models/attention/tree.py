@@ -14,6 +14,7 @@ from jaxtyping import Array, Int
 from tpu_grpo.models import sharding
 from tpu_grpo.models.attention import blocked, splash
 from tpu_grpo.models.attention.mask import TreeMask
+from tpu_grpo.models.pieces import SPLASH_BLOCK
 
 type _Plans = tuple[splash.Plan | None, blocked.Plan | None]
 
@@ -61,7 +62,7 @@ def _plan(end: Array, positions: Array, window: int | None, use_splash: bool) ->
 
     if not use_splash:
         return None, blocked.plan(in_blocks(blocked.BLOCK))
-    mask = in_blocks(splash.BLOCK)
+    mask = in_blocks(SPLASH_BLOCK)
     if splash.can_overflow(len(mask.end), window is not None):
         return splash.plan(mask), blocked.plan(in_blocks(blocked.BLOCK))
     return splash.plan(mask), None

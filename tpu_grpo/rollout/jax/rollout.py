@@ -6,7 +6,7 @@ from jax.sharding import Mesh, NamedSharding
 from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig
 
 from tpu_grpo.models import sharding
-from tpu_grpo.models.decoder import Decoder, flatten
+from tpu_grpo.models.decoder import FINAL_NORM, Decoder, flatten
 from tpu_grpo.models.loading import architecture_of
 from tpu_grpo.rollout.jax.shapes import Shapes
 from tpu_grpo.rollout.jax.stream import NO_CONTEXT_LIMIT, JaxStream
@@ -32,7 +32,7 @@ class JaxRollout(MaskedRollout, BaseRollout):
     ) -> None:
         architecture, params = architecture_of(rollout_actor), flatten(rollout_actor)
         self._start(tokenizer, rollout_config, architecture.stop_ids, architecture.context or NO_CONTEXT_LIMIT)
-        self._mesh = sharding.mesh_of(params["final_norm.w"]) if mesh is None else sharding.standard_mesh(mesh)
+        self._mesh = sharding.mesh_of(params[FINAL_NORM]) if mesh is None else sharding.standard_mesh(mesh)
         self._params = {path: self._on_mesh(value) for path, value in params.items()}
         self._decoder, self._max_rows = Decoder(architecture, self._mesh), max_concurrent
         self._limits = rollout_config.max_prompt_length, rollout_config.max_tokens_to_generate

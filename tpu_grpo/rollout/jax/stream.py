@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tpu_grpo.models import sharding
 from tpu_grpo.models.decoder import Decoder, Params
-from tpu_grpo.rollout.grammar import Cursor
+from tpu_grpo.rollout.grammar import Cursor, all_allowed
 from tpu_grpo.rollout.jax.decoding import MAX_ITERATIONS, Decoded, Decoding, Pause
 from tpu_grpo.rollout.jax.seating import Seating
 from tpu_grpo.rollout.jax.shapes import Shapes
@@ -152,7 +152,7 @@ class JaxStream(Stream):
         if not self._mask_words:
             return None
         rows = self._seating.rows
-        allowed = np.full((*rows.live.shape, self._mask_words), 0xFFFFFFFF, np.uint32)
+        allowed = all_allowed(rows.live.shape, self._mask_words)
         for place in zip(*np.nonzero(rows.live), strict=True):
             cursor = self._cursors.get(self._seating.numbers[place])
             if cursor is not None:

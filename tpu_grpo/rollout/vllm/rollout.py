@@ -17,7 +17,7 @@ from tunix.rl.rollout.base_rollout import CacheConfig, RolloutConfig
 
 from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.models.architecture import as_list
-from tpu_grpo.models.decoder import flatten
+from tpu_grpo.models.decoder import FINAL_NORM, flatten
 from tpu_grpo.models.loading import architecture_of
 from tpu_grpo.models.maxtext import HEAD as MAXTEXT_HEAD
 from tpu_grpo.rollout.requests import Request, Sampling
@@ -175,7 +175,7 @@ def _exact_config(config: RolloutConfig, model: nnx.Module) -> RolloutConfig:
         defaults["seed"] = config.seed % 2**32
     if hasattr(model, "architecture") or isinstance(model, Llama3):  # a stock Llama3 with the wrong RoPE is refused
         defaults["dtype"] = architecture_of(model).dtype
-    elif isinstance(model, Qwen2 | Qwen3) and flatten(model)["final_norm.w"].dtype == model.config.dtype == np.float32:
+    elif isinstance(model, Qwen2 | Qwen3) and flatten(model)[FINAL_NORM].dtype == model.config.dtype == np.float32:
         defaults["dtype"] = "float32"
     # Raw logprobs would ignore the temperature.
     exact: dict[str, object] = {"logprobs_mode": "processed_logprobs", "max_logprobs": 1}

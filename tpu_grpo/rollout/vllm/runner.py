@@ -25,7 +25,7 @@ from vllm.v1.outputs import LogprobsTensors
 
 from tpu_grpo.errors import InputError
 from tpu_grpo.rollout.choice import restrict
-from tpu_grpo.rollout.grammar import Bitmask, Cursor, Grammar
+from tpu_grpo.rollout.grammar import Bitmask, Cursor, Grammar, all_allowed, mask_words
 from tpu_grpo.rollout.requests import Request
 from tpu_grpo.rollout.vllm import head
 from tpu_grpo.rollout.vllm.protocols import Sampled, Scheduled, notes_of
@@ -77,8 +77,8 @@ class Runner(tpu_runner.TPUModelRunner):
         state = self.execute_model_state
         masks = self._next_masks(state.logits_indices_selector) if self._grammars and state is not None else {}
         if masks:
-            words = math.ceil(state.logits.shape[1] / 32)  # the engine may pad the vocabulary
-            allowed = np.full((len(state.logits), words), 0xFFFFFFFF, np.uint32)
+            words = mask_words(state.logits.shape[1])  # the engine may pad the vocabulary
+            allowed = all_allowed(state.logits.shape[:1], words)
             for row, mask in masks.items():
                 allowed[row, : len(mask)] = mask
                 allowed[row, len(mask) :] = 0

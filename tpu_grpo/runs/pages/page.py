@@ -1,11 +1,10 @@
 """What a run's report and a comparison of runs share: the logs as series, and the offline HTML page. No JAX."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import jinja2
 
-from tpu_grpo.records import ENVIRONMENT
+from tpu_grpo.runs import earlier_releases
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.runs.pages import charts
 from tpu_grpo.runs.statistics import Evaluation
@@ -19,8 +18,7 @@ class LoggedRun:
         self.name, self.config = name, folder.config()
         self.metrics = list(folder.metrics.read())
         self.evaluations = [Evaluation(**record) for record in folder.evaluations.read()]
-        self.weights = {ENVIRONMENT: 1.0} | {reward.label: reward.weight for reward in self.config.rewards}
-        """For the evaluations of an earlier release, which did not record them."""
+        self.weights = earlier_releases.reward_weights(self.config)
 
     def series(self, key: str) -> list[tuple[int, float]]:
         """A metric's values with their steps."""
@@ -35,7 +33,7 @@ class LoggedRun:
         return [(step, found["reward"].mean) for step, found in estimates if "reward" in found]
 
 
-def render(template: str, name: str, drawn: Iterable[charts.Chart], **values: Any) -> str:
+def render(template: str, name: str, drawn: Iterable[charts.Chart], **values: object) -> str:
     """The page, with those of the charts that have something to show."""
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
     environment.filters["text"] = lambda value: terminal.printable(str(value))

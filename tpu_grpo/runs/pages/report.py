@@ -3,13 +3,13 @@
 import itertools
 import statistics
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from etils import epath
 
 from tpu_grpo.config.loading import shown_config
 from tpu_grpo.config.schema import Config
+from tpu_grpo.protocols import Fields
 from tpu_grpo.records import ENVIRONMENT
 from tpu_grpo.rewards.full_marks import marks, pass_reward
 from tpu_grpo.runs import storage
@@ -61,7 +61,7 @@ def _idle_steps(run: LoggedRun) -> tuple[str | None, str | None]:
     idle = [line for line in scored if (line.get("groups/equal_fraction") or 0) >= _NEARLY_ALL_GROUPS]
     recent = [line["step"] for line in scored[-_RECENT_STEPS:]]
 
-    def opening(lines: list[dict[str, Any]]) -> str | None:
+    def opening(lines: list[Fields]) -> str | None:
         are_recent = sum(line["step"] in recent for line in lines)
         if not lines or (len(lines) < len(scored) / 5 and are_recent < len(recent) / 2):
             return None
@@ -84,7 +84,7 @@ def _idle_steps(run: LoggedRun) -> tuple[str | None, str | None]:
     )
 
 
-def _steps_near_full_marks(config: Config, lines: list[dict[str, Any]]) -> set[int]:
+def _steps_near_full_marks(config: Config, lines: list[Fields]) -> set[int]:
     """By the total, or else by each reward as it last scored, since they may share the tasks out."""
     keys = [f"rewards/{name}" for name, mark in marks(config).items() if mark]
     if config.rewards and not any(line.get(f"rewards/{ENVIRONMENT}") for line in lines):  # it pays nothing
@@ -130,7 +130,7 @@ def _charts(run: LoggedRun) -> list[charts.Chart]:
     ]
 
 
-def _groups(samples: Iterable[dict[str, Any]], steps: list[int]) -> list[list[dict[str, Any]]]:
+def _groups(samples: Iterable[Fields], steps: list[int]) -> list[list[Fields]]:
     """The logged groups of evenly spaced steps, newest first."""
     shown = {steps[i] for i in np.linspace(0, len(steps) - 1, _SAMPLE_STEPS).round().astype(int)} if steps else set()
     kept = (sample for sample in samples if sample["step"] in shown)
