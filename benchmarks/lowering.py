@@ -91,7 +91,7 @@ def on_a_chip(config: Config) -> OnAChip:
 
 def _chunks(update: AbstractUpdate) -> int:
     """How often the head's loop runs. It is the only one whose count is not in the program."""
-    return update.rows.tokens // chunk_size(update.rows.tokens, CHUNK_TOKENS)
+    return update.packs.tokens // chunk_size(update.packs.tokens, CHUNK_TOKENS)
 
 
 def _flops(jaxpr: Any, chunks: int, chips: int) -> Iterator[int]:
@@ -118,7 +118,7 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     devices.configure_jax(target.chips, config.model.dtype)
     update, chip = tpu_update(config, target), on_a_chip(config)
-    print(f"Rows: {update.rows}\nKernels: {', '.join(lower(update.accumulate()))}")
+    print(f"Packs: {update.packs}\nKernels: {', '.join(lower(update.accumulate()))}")
     print(f"Products outside kernels: {product_flops(update, target.chips) / 1e12:.1f} TFLOP a chip")
     print(f"Sent, at most: {chip.sent / 1e9:.1f} GB a chip\nLargest array: {chip.largest_array / GIB:.2f} GiB")
     print(f"XLA:CPU's temporaries, which are not a TPU's: {chip.cpu_temporaries / GIB:.2f} GiB a chip")

@@ -20,8 +20,8 @@ import numpy as np
 from benchmarks.workload import GROUP, Workload
 from tpu_grpo.models.architecture import Architecture
 from tpu_grpo.records import Trajectory
-from tpu_grpo.update.pack_choice import row_sizes
-from tpu_grpo.update.packing import pack
+from tpu_grpo.update.pack_choice import pack_sizes
+from tpu_grpo.update.packing import pack_episodes
 
 
 def watch_memory() -> Callable[[], int | None]:
@@ -92,5 +92,6 @@ def packing_seconds() -> dict[int, float]:
         episodes = [
             [Trajectory.single_turn(prompts[i // GROUP], random.integers(0, 50_000, 750))] for i in range(count)
         ]
-        seconds[count] = min(timeit.repeat(functools.partial(pack, episodes, row_sizes(2048), 8), number=1, repeat=2))
+        work = functools.partial(pack_episodes, episodes, pack_sizes(2048), 8)
+        seconds[count] = min(timeit.repeat(work, number=1, repeat=2))
     return seconds

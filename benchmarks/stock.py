@@ -153,7 +153,7 @@ class Stock:
                 lambda total, *inputs: jax.tree.map(lambda t, g: t + g / tokens, total, gradient(*inputs)),
                 donate_argnums=0,
             )
-        example = sharding.put_rows(
+        example = sharding.put_batch(
             jax.tree.map(lambda x: np.asarray(x[start : start + rows]), self._example), self._mesh
         )
         with self._mesh:

@@ -24,8 +24,8 @@ from tpu_grpo.models.sharding import ceil_div
 from tpu_grpo.records import Trajectory
 from tpu_grpo.system.hardware import GIB, find_slice
 from tpu_grpo.trainer.loading import configured_model
-from tpu_grpo.update.memory import RowSettings, choose_row_settings
-from tpu_grpo.update.packing import pack
+from tpu_grpo.update.memory import PackSettings, choose_pack_settings
+from tpu_grpo.update.packing import pack_episodes
 
 SLICE = find_slice("v5e-8")
 SHIPPED = Path(__file__).parents[1] / "configs" / "v5e-8-qwen3-1.7b-gsm8k.yaml"
@@ -88,7 +88,7 @@ def ours_packed(folder: str, load: Workload, remat: bool) -> Case:
     pairs = zip(load.prompts, load.lengths, strict=True)
     episodes = [[Trajectory.single_turn(prompt, random.integers(1, 49_152, length))] for prompt, length in pairs]
     sizes = itertools.count(PROMPT_CAP + COMPLETION_CAP, 256)
-    packings = (pack(episodes, [size], SLICE.chips) for size in sizes)
+    packings = (pack_episodes(episodes, [size], SLICE.chips) for size in sizes)
     rows = next(batches[0] for batches in packings if len(batches) == 1)
     config = _config(folder, f"model.remat={remat}", f"train.row_tokens={rows.end.shape[1]}")
     return _ours(config, rows.end, scored=int((rows.episode >= 0).sum(axis=1).max()))
@@ -97,7 +97,7 @@ def ours_packed(folder: str, load: Workload, remat: bool) -> Case:
 def ours_shipped(folder: str) -> Case:
     """A full micro-batch of the shipped config. Each row is one group, and every token counts as scored."""
     config = load_config(str(SHIPPED), [f"model.name={folder}"])
-    size = choose_row_settings(config, configured_model(config)[0], SLICE.chips, SLICE.chip).tokens
+    size = choose_pack_settings(config, configured_model(config)[0], SLICE.chips, SLICE.chip).tokens
     completions = np.array_split(np.arange(PROMPT_CAP, size), GROUP)
     end = np.concatenate([np.full(PROMPT_CAP, size), *(np.full(len(each), each[-1] + 1) for each in completions)])
     case = _ours(config, np.tile(end, (SLICE.chips, 1)), scored=size)
@@ -122,7 +122,7 @@ def stock(folder: str, settings: Settings, prompt: int, completion: int) -> Case
     return Case(program, a, (rows, size), flops, kernel_pairs, settings=settings)
 
 
-def our_flops(a: Architecture, rows: RowSettings, projected: int) -> float:
+def our_flops(a: Architecture, rows: PackSettings, projected: int) -> float:
     """Of one row's products with weights, where the head takes `projected` tokens."""
     return _flops(a, rows.tokens, _REMADE["DECODER" if rows.remat else "NONE"], head_passes=3 * projected)
 
@@ -136,7 +136,7 @@ def _ours(config: Config, end: np.ndarray, scored: int) -> Case:
     # Without a window the mask reads no positions.
     masks = [TreeMask(row, jnp.zeros_like(row), None) for row in jnp.asarray(end).reshape(rows, -1, block)]
     visited = max(int(mask.table().runs.sum()) for mask in masks)  # every chip waits for the slowest
-    flops = our_flops(a, update.rows, projected=chunks * chunk)
+    flops = our_flops(a, update.packs, projected=chunks * chunk)
     return Case(update.accumulate().lower(), a, (rows, size), flops, visited * block**2, run_time_trips=chunks)
 
 

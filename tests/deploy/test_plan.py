@@ -128,7 +128,7 @@ def test_without_libtpu_the_plan_is_arithmetic_and_says_so(tmp_path, capsys, mon
     assert "arithmetic, since libtpu" in notice and command.strip() == extras.libtpu_command()
     quick_notice, *quick = plan(capsys, tmp_path, config).splitlines()
     assert figures == quick and "arithmetic" in quick_notice
-    assert "Rows have up to 32768 tokens, with remat." in figures
+    assert "Packs have up to 32768 tokens, with remat." in figures
 
 
 @pytest.mark.parametrize(("prompts", "warns"), [(16, False), (17, True)])

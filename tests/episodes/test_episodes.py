@@ -27,7 +27,7 @@ from tpu_grpo.runs.metrics import group_metrics
 from tpu_grpo.tasks.preparing import ReadyTask
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.trainer.loading import load_inputs
-from tpu_grpo.update.packing import pack
+from tpu_grpo.update.packing import pack_episodes
 
 FORGETFUL = PLAIN.replace("m.content", "m.content.split('</think>')[-1]")
 
@@ -165,7 +165,7 @@ def test_no_episode_exceeds_its_budget_or_context(seed):
         prefixes = {t.tokens[:n].tobytes() for t in episode.trajectories for n in range(1, len(t.tokens) + 1)}
         assert len(prefixes) - episode.trajectories[0].sampled.argmax() <= budget
         assert episode.truncated or seed % 4 == 0
-        (rows,) = pack([episode.trajectories], [width + budget])
+        (rows,) = pack_episodes([episode.trajectories], [width + budget])
         assert (rows.episode >= 0).sum() == episode.num_sampled
 
 

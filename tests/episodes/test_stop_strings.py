@@ -59,7 +59,7 @@ def test_the_jax_sampler_ends_early_with_the_tokens_that_it_would_have_sampled(c
         with rollout.stream(SAMPLING, Demand(5, 4, timed=timed)) as stream:
             stream.add({i: dataclasses.replace(request, can_end=can_end) for i, request in enumerate(groups(5))})
             samples = [stops.cut(each) for _, each in sorted(stream.drain().items())]
-            return [(each.tokens.tolist(), each.stop_reason) for each in samples], stream.usage.live_rows
+            return [(each.tokens.tolist(), each.stop_reason) for each in samples], stream.usage.live_lanes
 
     (whole, all_work), (early, less_work) = sampled(None), sampled(stops.reached)
     assert early == whole

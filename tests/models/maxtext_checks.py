@@ -23,7 +23,7 @@ from tpu_grpo.rollout.tunix.padding import length_mask, pad_tokens
 from tpu_grpo.system.hardware import find_slice
 from tpu_grpo.trainer import assembly
 from tpu_grpo.trainer.loading import load_inputs
-from tpu_grpo.update.packing import pack
+from tpu_grpo.update.packing import pack_episodes
 from tpu_grpo.update.programs import working_weights
 
 
@@ -56,20 +56,20 @@ def main(config):
     from maxtext.integration.vllm.maxtext_vllm_rollout import MaxTextVllmRollout
 
     inputs, mesh = load_inputs(config), support.mesh()
-    row_settings = assembly.row_settings(config, inputs.architecture, mesh)
-    model = assembly.load_actor(config, inputs.architecture, mesh, row_settings)
+    pack_settings = assembly.pack_settings(config, inputs.architecture, mesh)
+    model = assembly.load_actor(config, inputs.architecture, mesh, pack_settings)
     scorer = assembly.scorer(config, model, mesh)
 
     for row_tokens in (1280, 2048):  # on a TPU its attention refuses a row that one of its blocks does not divide
         settings = maxtext_config(config.model.maxtext, inputs.architecture, mesh, row_tokens).get_keys()
         blocks = [size for name, size in settings.items() if name.startswith("sa_block_")]
-        assert blocks and all(row % block == 0 for row in scorer.row_sizes(row_tokens) for block in blocks)
+        assert blocks and all(row % block == 0 for row in scorer.pack_sizes(row_tokens) for block in blocks)
 
     def logprobs(prompts, completions):
         """All in one packed row."""
         episodes = [[Trajectory.single_turn(*pair)] for pair in zip(prompts, completions, strict=True)]
-        (rows,) = pack(episodes, [row_settings.tokens], share=scorer.shares_prefixes)
-        found = np.asarray(score(working_weights(scorer, assembly.base_weights(model)), sharding.put_rows(rows, mesh)))
+        (rows,) = pack_episodes(episodes, [pack_settings.tokens], share=scorer.shares_prefixes)
+        found = np.asarray(score(working_weights(scorer, assembly.base_weights(model)), sharding.put_batch(rows, mesh)))
         return [found[rows.episode == i] for i in range(len(episodes))]
 
     score = jax.jit(scorer.logprobs)

@@ -18,7 +18,7 @@ from tpu_grpo.config.loading import load_config
 from tpu_grpo.errors import InputError
 from tpu_grpo.trainer.assembly import load_actor
 from tpu_grpo.trainer.loading import configured_model
-from tpu_grpo.update.memory import RowSettings
+from tpu_grpo.update.memory import PackSettings
 
 PROMPTS, COMPLETIONS = [list(range(3, 40))], [list(range(60, 80))]
 
@@ -109,7 +109,7 @@ def test_a_revision_chooses_among_a_hub_models_commits(tmp_path, checkpoint, mon
 
     def actor(*settings):
         config = load_config(None, ["model.name=owner/model", *settings])
-        return load_actor(config, configured_model(config)[0], support.mesh(), RowSettings(128, remat=False))
+        return load_actor(config, configured_model(config)[0], support.mesh(), PackSettings(128, remat=False))
 
     assert (type(actor()), type(actor("model.revision=early"))) == (Qwen3, Qwen2)
     with pytest.raises(InputError, match="is not on the Hub, so it has no revisions"):

@@ -150,7 +150,7 @@ def test_the_gradient_renormalises_policy_and_reference_in_every_turn(checkpoint
         flatten(reference),
         Scorer(Decoder(model.architecture, support.mesh(2, 2)), 1.0, 8),
         RL(kl_weight=0.3, advantage_scale="none"),
-        row_tokens=16,
+        pack_tokens=16,
         max_completion_tokens=16,
         grammar=grammar(),
     )

@@ -98,8 +98,8 @@ def test_a_freed_row_is_refilled_at_once_and_each_prompt_is_prefilled_once(two_s
         heapq.heapreplace(free_at, free_at[0] + length)
     in_waves = np.reshape(lengths, (4, 16)).max(axis=1).sum()
     assert stream.usage.iterations <= 1.15 * max(free_at) < 0.8 * in_waves
-    assert stream.usage.live_rows == sum(lengths)
-    assert 8 * stream.usage.iterations < stream.usage.computed_rows < 16 * stream.usage.iterations
+    assert stream.usage.live_lanes == sum(lengths)
+    assert 8 * stream.usage.iterations < stream.usage.computed_lanes < 16 * stream.usage.iterations
     assert sum(prefilled) == sum(len(request.prompt) - 1 for request in requests[::4])
 
 

@@ -183,7 +183,7 @@ def test_a_stop_string_ends_a_sample_as_it_does_on_the_jax_sampler(rollout, load
             stream.add(tasks)
             found = [group.episodes[0] for group in stream.drain()]
         told = [(each.trajectories[0].tokens[3:].tolist(), each.completion, each.truncated) for each in found]
-        return told, stream.usage.live_rows
+        return told, stream.usage.live_lanes
 
     whole, all_work = episodes(rollout, ())
     stop = tuple({tokenizer.decode(ids[2 + i % 3 : 4 + i % 3]) for i, (ids, *_) in enumerate(whole) if len(ids) > 8})
@@ -218,7 +218,7 @@ def test_a_reply_that_can_end_frees_its_row_and_the_next_turn_is_exact(rollout, 
         assert number < len(sample.tokens) < number + 16 and sample.stop_reason == "stop"
         assert checks[number][-1][0] == sample.tokens.tolist()
         assert sum(new for _, new in checks[number]) == len(sample.tokens), "each token is new once"
-    assert stream.usage.live_rows == sum(len(sample.tokens) for sample in samples), "the engine did not sample on"
+    assert stream.usage.live_lanes == sum(len(sample.tokens) for sample in samples), "the engine did not sample on"
     assert gap(model, requests, samples) < 1e-3
 
 
@@ -256,7 +256,7 @@ def test_usage_counts_each_pass_of_a_fused_call_and_replicas_once(rollout):
         stream.add(requests)
         stream.drain()
     # The prompts' pass gives one token, and the other 19 take three calls of 8. The smallest batch has 8 rows.
-    assert stream.usage == Usage(iterations=25, live_rows=23, computed_rows=25 * 8)
+    assert stream.usage == Usage(iterations=25, live_lanes=23, computed_lanes=25 * 8)
 
 
 @on(*STEPPED)
@@ -281,8 +281,8 @@ def test_usage_is_what_the_runner_computed(rollout, monkeypatch):
     with rollout.stream(Sampling(), DEMAND) as stream:
         stream.add({i: Request([5 + i, 6], 2 + i % 25, (i,)) for i in range(40)})
         samples = stream.drain()
-    live_rows = sum(len(sample.tokens) for sample in samples.values())
-    assert stream.usage == Usage(len(passes), live_rows, sum(passes))
+    live_lanes = sum(len(sample.tokens) for sample in samples.values())
+    assert stream.usage == Usage(len(passes), live_lanes, sum(passes))
     assert len(set(passes)) == runner.dp_size, "two replicas use both of their batch sizes"
 
 

@@ -23,7 +23,7 @@ from tpu_grpo.runs.verdicts import verdict
 from tpu_grpo.tasks.history import TRUE_REWARD
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.trainer import assembly
-from tpu_grpo.trainer.dynamic_sampling import is_kept
+from tpu_grpo.trainer.dynamic_sampling import kept_groups
 from tpu_grpo.trainer.evaluation import Evaluator
 from tpu_grpo.trainer.loading import load_inputs
 
@@ -156,7 +156,7 @@ def test_not_being_scored_by_one_function_is_neither_a_gain_nor_a_loss():
 def test_totals_that_differ_by_rounding_are_equal(last):
     group = scored((0.1, [1, 0]), (0.2, [1, 0]), last)
     assert group.episodes[0].reward != group.episodes[1].reward
-    assert group.has_equal_rewards and not is_kept(group, None)
+    assert group.has_equal_rewards and not kept_groups([group], None)
     assert advantages(group) == [0, 0]
     assert not scored((1, [1, 1 + 1e-9])).has_equal_rewards
 

@@ -87,7 +87,7 @@ class Case:
             flatten(state(self.root / "reference")),
             Scorer(Decoder(actor.architecture, support.mesh()), TEMPERATURE, 32),
             rl,
-            row_tokens=64,
+            pack_tokens=64,
             max_completion_tokens=LIMIT,
             reward_weights=WEIGHTS,
         )

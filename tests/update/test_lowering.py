@@ -38,7 +38,7 @@ def config(folder, name, *settings, **shape):
 )
 def test_a_shipped_config_lowers_at_its_full_shape(tmp_path, name, target, rows):
     update = lowering.tpu_update(config(tmp_path, name), find_slice(target))
-    assert update.rows == rows
+    assert update.packs == rows
     assert lowering.lower(update.accumulate()).keys() == KERNELS
     assert not lowering.lower(update.apply())
 
@@ -68,7 +68,7 @@ def test_the_products_are_those_that_the_benchmark_counts(tmp_path, remat, most)
     settings = config(tmp_path, GSM8K, f"model.remat={remat}", "train.row_tokens=4096")
     update, (architecture, _) = lowering.tpu_update(settings, V5E), configured_model(settings)
     counted = lowering.product_flops(update, V5E.chips)
-    assert counted == pytest.approx(our_flops(architecture, update.rows, projected=4096), rel=0.012)
+    assert counted == pytest.approx(our_flops(architecture, update.packs, projected=4096), rel=0.012)
     useful = 6 * 1.72e9 * 4096  # the published count of weights, used once forward and twice backward
     assert useful < counted < most * useful
 

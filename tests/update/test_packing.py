@@ -7,8 +7,8 @@ from benchmarks.packing import measure, scripted_episodes
 from tests.update.forests import random_groups
 from tpu_grpo.records import Trajectory
 from tpu_grpo.update import pack_choice
-from tpu_grpo.update.pack_choice import row_sizes
-from tpu_grpo.update.packing import distinct_tokens, pack
+from tpu_grpo.update.pack_choice import pack_sizes
+from tpu_grpo.update.packing import distinct_tokens, pack_episodes
 
 
 def unpack(batches):
@@ -26,7 +26,7 @@ def unpack(batches):
 @pytest.mark.parametrize("seed", range(12))
 def test_each_sampled_token_is_scored_once_and_sees_exactly_its_history(seed, share):
     episodes = [episode.trajectories for group in random_groups(seed) for episode in group.episodes]
-    batches = pack(episodes, [96, 64, 32], 3, share=share)
+    batches = pack_episodes(episodes, [96, 64, 32], 3, share=share)
     assert {array.shape for rows in batches for array in rows[:-1]} <= {(3, 96), (3, 64), (3, 32)}
     expected = [
         (index, t.tokens[:i].tolist(), t.tokens[i])
@@ -43,21 +43,21 @@ def test_each_sampled_token_is_scored_once_and_sees_exactly_its_history(seed, sh
 def test_each_distinct_prefix_is_laid_out_once(seed):
     paths = [t for group in random_groups(seed) for episode in group.episodes for t in episode.trajectories]
     prefixes = {tuple(t.tokens[:n]) for t in paths for n in range(1, np.flatnonzero(t.sampled)[-1] + 1)}
-    (rows,) = pack([[path] for path in paths], row_sizes(1024))
+    (rows,) = pack_episodes([[path] for path in paths], pack_sizes(1024))
     assert rows.source.max() + 1 == len(prefixes) == distinct_tokens([paths])
 
 
 def test_identical_samples_are_one_path_and_an_entry_each():
     same = [[Trajectory.single_turn([1, 2], [3, 4, 5])]] * 8
-    (rows,) = pack(same, [24])
+    (rows,) = pack_episodes(same, [24])
     assert rows.tokens[0, :5].tolist() == [1, 2, 3, 4, 0]
     assert rows.source[0].tolist() == [1, 2, 3] * 8
-    assert len(pack(same, [23])) == 2, "the list of scored tokens has its own capacity"
+    assert len(pack_episodes(same, [23])) == 2, "the list of scored tokens has its own capacity"
 
 
 def test_an_episode_longer_than_a_row_is_refused():
     with pytest.raises(ValueError, match="does not fit a row of 4"):
-        pack([[Trajectory.single_turn([1, 2, 3], [4, 5, 6])]], [4])
+        pack_episodes([[Trajectory.single_turn([1, 2, 3], [4, 5, 6])]], [4])
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_an_episode_longer_than_a_row_is_refused():
 )
 def test_eight_shards_get_full_and_even_rows_in_three_shapes(lengths, groups, row_tokens, fill, imbalance):
     steps = [scripted_episodes(lengths, groups, seed) for seed in range(20)]
-    found = [measure(step, pack(step, row_sizes(row_tokens), 8)) for step in steps]
+    found = [measure(step, pack_episodes(step, pack_sizes(row_tokens), 8)) for step in steps]
     assert np.mean([step.fill for step in found]) >= fill
     assert np.mean([step.imbalance for step in found]) <= imbalance
     assert len({size for step in found for size in step.sizes}) <= 3
@@ -87,7 +87,7 @@ def test_prompts_that_differ_only_at_their_ends_still_share_a_row():
     prompts = [[*question, *random.integers(50_000, size=20)] for question in questions for _ in range(8)]
     episodes = [[Trajectory.single_turn(prompt, random.integers(50_000, size=25))] for prompt in prompts]
     # A question and its 8 episodes take 1,000 + 8 x 44 tokens, and two questions do not fit a row.
-    assert len(pack(episodes, row_sizes(2048))) == 8
+    assert len(pack_episodes(episodes, pack_sizes(2048))) == 8
 
 
 def rows_in_sorted_order(trajectories, size):
@@ -107,7 +107,7 @@ def test_no_tree_takes_more_rows_than_in_sorted_order(seed):
     stems = random.integers(3, size=(random.integers(1, 6), random.integers(5, 40)))
     prompts = [[*stem, *random.integers(3, size=random.integers(4))] for stem in stems for _ in range(12)]
     found = [Trajectory.single_turn(prompt, random.integers(3, size=random.integers(1, 12))) for prompt in prompts]
-    assert len(pack([[t] for t in found], [64])) <= rows_in_sorted_order(found, 64)
+    assert len(pack_episodes([[t] for t in found], [64])) <= rows_in_sorted_order(found, 64)
 
 
 def rows_of_branching_episodes(episodes, size):
@@ -142,7 +142,7 @@ def test_nor_do_episodes_that_branch(seed):
         return Trajectory.single_turn(prompt, random.integers(2, size=random.integers(1, 5)))
 
     episodes, shards = [[branch() for _ in range(random.integers(1, 4))] for _ in range(24)], 1 + seed % 3
-    batches = pack(episodes, [128, 96, 64], shards)
+    batches = pack_episodes(episodes, [128, 96, 64], shards)
     assert len(set(np.concatenate([rows.episode.ravel() for rows in batches])) - {-1}) == len(episodes)
     plain_batches = math.ceil(rows_of_branching_episodes(episodes, 128) / shards)
     assert sum(rows.tokens.size for rows in batches) <= plain_batches * shards * 128
@@ -154,13 +154,13 @@ def test_the_search_gives_up_early_on_rows_that_cannot_be_fuller(monkeypatch):
     cut_off = [[Trajectory.single_turn(p, random.integers(50_000, size=1792))] for p in prompts for _ in range(8)]
     plans, fillings = [], pack_choice._fillings
     monkeypatch.setattr(pack_choice, "_fillings", lambda *args: (plans.append(args[2]), fillings(*args))[1])
-    assert [rows.tokens.shape for rows in pack(cut_off, row_sizes(2048), 32)] == [(32, 2048)] * 8
+    assert [rows.tokens.shape for rows in pack_episodes(cut_off, pack_sizes(2048), 32)] == [(32, 2048)] * 8
     assert 1 <= len(plans) <= 3
 
 
 def test_row_sizes_are_few_and_suit_the_attention_kernel():
-    assert [row_sizes(size) for size in (16, 96, 512)] == [[16], [96], [512]]
+    assert [pack_sizes(size) for size in (16, 96, 512)] == [[16], [96], [512]]
     for largest in range(128, 40_000, 128):
-        sizes = row_sizes(largest)
+        sizes = pack_sizes(largest)
         assert sizes[0] == largest and len(sizes) <= 3
         assert all(size % (512 if largest > 4096 else 128) == 0 for size in sizes[1:])

@@ -32,7 +32,7 @@ def update(updater, groups):
     return updater.update(support.packed(updater, groups, SEED))
 
 
-def make(folder, rl, mesh=None, row_tokens=96, tx=None, remat=False, minibatches=1):
+def make(folder, rl, mesh=None, pack_tokens=96, tx=None, remat=False, minibatches=1):
     mesh = mesh or support.mesh()
     model, _ = load_model(folder, mesh=mesh, remat=remat)
     reference = nudge(nnx.clone(model), 1) if rl.kl_weight else None
@@ -42,7 +42,7 @@ def make(folder, rl, mesh=None, row_tokens=96, tx=None, remat=False, minibatches
         None if reference is None else flatten(reference),
         Scorer(Decoder(model.architecture, mesh), TEMPERATURE, 32),
         rl,
-        row_tokens=row_tokens,
+        pack_tokens=pack_tokens,
         max_completion_tokens=MAX_LENGTH,
         minibatches=minibatches,
         prompts_per_step=4,
@@ -139,7 +139,7 @@ def test_packed_loss_and_gradient_equal_padded_ones(checkpoint, variant, setting
         groups = sampled_by(model, random_groups(seed), noise=0.1)
         arrays, batch = padded(groups), support.packed(updater, groups)
         (minibatch,) = batch.minibatches
-        micro_batches.append(len(minibatch.rows))
+        micro_batches.append(len(minibatch.packs))
         assert rl.kl_weight or batch.counts["samples/skipped"] >= 4
         old, ref = (support.dense_logprobs(m, arrays[0], TEMPERATURE) for m in (model, reference or model))
         kept = np.array([not (rl.mask_truncated and e.truncated) for g in groups for e in g.episodes], np.float32)
@@ -157,14 +157,14 @@ def test_packed_loss_and_gradient_equal_padded_ones(checkpoint, variant, setting
 
 
 def test_micro_batches_of_different_sizes_give_the_padded_gradient(checkpoint, monkeypatch):
-    monkeypatch.setattr("tpu_grpo.update.scoring.row_sizes", lambda largest: [largest, 64])
+    monkeypatch.setattr("tpu_grpo.update.scoring.pack_sizes", lambda largest: [largest, 64])
     rl = RL(loss="dr_grpo", importance_cap=None)
     model, _, updater = make(checkpoint("qwen2"), rl)
     shapes = []
     for seed in range(4):
         groups = sampled_by(model, random_groups(seed))
         arrays, (minibatch,) = padded(groups), support.packed(updater, groups).minibatches
-        shapes.append(len({rows.tokens.shape for rows in minibatch.rows}))
+        shapes.append(len({rows.tokens.shape for rows in minibatch.packs}))
         old, kept = support.dense_logprobs(model, arrays[0], TEMPERATURE), np.ones(EPISODES, np.float32)
         _, expected = plain_update(model, rl, *arrays, old, old, plain_advantages(groups, rl), kept)
         assert_same_gradient(updater.gradient(minibatch, True)[0], expected)
@@ -174,9 +174,9 @@ def test_micro_batches_of_different_sizes_give_the_padded_gradient(checkpoint, m
 @pytest.fixture(scope="module")
 def on_one_device(checkpoint):
     rl = RL(loss="gspo", kl_weight=0.1, num_iterations=2)
-    model, _, updater = make(checkpoint("qwen2"), rl, row_tokens=512, tx=optax.sgd(0.1))
+    model, _, updater = make(checkpoint("qwen2"), rl, pack_tokens=512, tx=optax.sgd(0.1))
     before, groups = vector(nnx.state(model)), sampled_by(model, random_groups(0))
-    assert len(support.packed(updater, groups).minibatches[0].rows) == 1
+    assert len(support.packed(updater, groups).minibatches[0].packs) == 1
     return rl, groups, update(updater, groups), before - vector(nnx.state(model)), before
 
 
@@ -325,7 +325,7 @@ def test_minibatches_compute_nothing_twice_and_nothing_in_vain(divided, monkeypa
     for name, program in programs.items():
         monkeypatch.setattr(updater._programs, name, program)
     batch = support.packed(updater, groups)
-    sizes = [len(minibatch.rows) for minibatch in batch.minibatches]
+    sizes = [len(minibatch.packs) for minibatch in batch.minibatches]
     metrics = updater.update(batch)
     assert len(sizes) == max(len(learning), 1)
     assert {name: program.call_count for name, program in programs.items()} == {

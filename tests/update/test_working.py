@@ -60,7 +60,7 @@ def test_adapters_get_the_gradient_of_their_merged_weights(checkpoint):
     model = nudge(lora.add_adapters(load_model(checkpoint("qwen3"), mesh=mesh)[0], 4, 4 * scale, 0, mesh), 0)
     optimizer = nnx.Optimizer(model, optax.sgd(0.0), wrt=nnx.LoRAParam)
     scorer = Scorer(Decoder(model.architecture, mesh), TEMPERATURE, 32)
-    updater = Updater(model, optimizer, None, scorer, LOSS, row_tokens=96, max_completion_tokens=MAX_LENGTH)
+    updater = Updater(model, optimizer, None, scorer, LOSS, pack_tokens=96, max_completion_tokens=MAX_LENGTH)
     params = jax.device_get(flatten(model))
     merged = {path: x for path, x in params.items() if not lora.is_adapter(path)}
     adapted = [path for path in merged if path + "_lora_a" in params]

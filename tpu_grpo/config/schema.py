@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_serial
 from tpu_grpo.errors import InputError
 from tpu_grpo.protocols import Fields
 
-ROW_MULTIPLE = 128
+PACK_MULTIPLE = 128
 """Splash attention's smallest block."""
 SAMPLER_COPY_LIMIT = 4 << 30
 """Bytes of weights a chip up to which each of JaxRollout's data shards decodes from its own copy."""
@@ -295,7 +295,7 @@ class Train(Section):
     adam_epsilon: Positive = 1e-8
     weight_decay: Weight = 0.0
     max_grad_norm: Positive | None = 1.0
-    row_tokens: Annotated[Count, Field(multiple_of=ROW_MULTIPLE)] | None = None
+    row_tokens: Annotated[Count, Field(multiple_of=PACK_MULTIPLE)] | None = None
 
     @field_serializer("steps")
     def _unset_beside_epochs(self, steps: int) -> int | None:

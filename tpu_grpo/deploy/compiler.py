@@ -24,7 +24,7 @@ from tpu_grpo.system.devices import uses_tpu
 from tpu_grpo.system.hardware import Slice
 from tpu_grpo.trainer import assembly
 from tpu_grpo.update.optimizer import adamw
-from tpu_grpo.update.packing import Rows
+from tpu_grpo.update.packing import Packs
 from tpu_grpo.update.programs import Programs, working_shapes
 from tpu_grpo.update.scoring import Terms
 
@@ -51,8 +51,8 @@ class AbstractUpdate:
     """The trainer's own programs, over shapes that are sharded on the actor's mesh. That may have no devices."""
 
     def __init__(self, config: Config, architecture: Architecture, mesh: Mesh) -> None:
-        self.rows = assembly.row_settings(config, architecture, mesh)
-        model = assembly.load_actor(config, architecture, mesh, self.rows, abstract=True)
+        self.packs = assembly.pack_settings(config, architecture, mesh)
+        model = assembly.load_actor(config, architecture, mesh, self.packs, abstract=True)
         trained = nnx.LoRAParam if config.model.lora else nnx.Param
         self.params = nnx.as_pure(nnx.state(model, trained))
         self.frozen = flatten(nnx.state(model, nnx.All(nnx.Param, nnx.Not(trained))))
@@ -75,12 +75,12 @@ class AbstractUpdate:
         self.copies = [x for name, x in self._weights.items() if name not in stored]
         self.total = working_shapes(scorer, flatten(self.params), "float32")
         shards = mesh.shape[sharding.FSDP]
-        ints, floats = (shaped((shards, self.rows.tokens), t, sharding.FSDP) for t in (jnp.int32, jnp.float32))
+        ints, floats = (shaped((shards, self.packs.tokens), t, sharding.FSDP) for t in (jnp.int32, jnp.float32))
         terms = Terms(floats, floats, floats, floats if config.rl.kl_weight else None)
         allowed = None
         if config.rollout.constrained:
             allowed = shaped((*ints.shape, mask_words(architecture.vocab_size)), jnp.uint32, sharding.FSDP)
-        self._batch = Rows(ints, ints, ints, ints, ints, ints, floats, allowed), terms, shaped((), bool)
+        self._batch = Packs(ints, ints, ints, ints, ints, ints, floats, allowed), terms, shaped((), bool)
         self._factor = shaped((), jnp.float32)
 
     def accumulate(self) -> jax.stages.Traced:

@@ -9,10 +9,10 @@ from tpu_grpo.rollout.jax.shapes import Shapes
 from tpu_grpo.rollout.stream import Demand
 from tpu_grpo.system.hardware import Slice
 from tpu_grpo.update.memory import (
-    RowSettings,
+    PackSettings,
     UpdateMemory,
     bytes_a_number,
-    choose_row_settings,
+    choose_pack_settings,
     count_weights,
     update_memory,
 )
@@ -22,7 +22,7 @@ from tpu_grpo.update.memory import (
 class Memory(UpdateMemory):
     """Bytes a chip, with the sampler's beside the update's."""
 
-    rows: RowSettings
+    packs: PackSettings
     sampler_weights: int
     kv_cache: int  # what the sampler needs; vLLM's pool takes all that `pool_limit` leaves
     sync_copy: int
@@ -62,8 +62,8 @@ class Memory(UpdateMemory):
 def estimate(config: Config, a: Architecture, target: Slice) -> Memory:
     """What the run would hold on each chip of the slice, from the config and the model's shape alone."""
     chips, sampler_chips = config.device_split(target.chips)
-    rows = choose_row_settings(config, a, chips, target.chip)
-    update = update_memory(config, a, rows, chips)
+    packs = choose_pack_settings(config, a, chips, target.chip)
+    update = update_memory(config, a, packs, chips)
     whole_model = bytes_a_number(config) * count_weights(a)
     vllm, tp = config.rollout.engine == "vllm", config.sampler_tp
     copy = whole_model // tp
@@ -73,7 +73,7 @@ def estimate(config: Config, a: Architecture, target: Slice) -> Memory:
         copy += update.weights * chips // sampler_chips
     return Memory(
         **dataclasses.asdict(update),
-        rows=rows,
+        packs=packs,
         sampler_weights=copy,
         kv_cache=_kv_tokens(config, sampler_chips // tp) * kv_bytes_a_token(config, a),
         sync_copy=whole_model // chips if vllm else 0,
@@ -96,7 +96,7 @@ def _kv_tokens(config: Config, shards: int) -> int:
         return rollout.total_tokens
     demand = Demand(config.most_draws, group, conversations=config.episode.played)
     shapes = Shapes.of(demand, shards, rollout.max_concurrent, rollout.max_prompt_tokens, rollout.max_completion_tokens)
-    replies = shapes.rows * shapes.reply_tokens
+    replies = shapes.lanes * shapes.reply_tokens
     if config.episode.lockstep or not config.episode.played:
         replies += replies // 2  # while the batch halves, the old cache and the new one are both alive
     return shapes.slots * shapes.prompt_tokens + replies

@@ -5,7 +5,7 @@ import itertools
 import math
 
 from tpu_grpo.config.loading import override
-from tpu_grpo.config.schema import ROW_MULTIPLE, Config
+from tpu_grpo.config.schema import PACK_MULTIPLE, Config
 from tpu_grpo.deploy.estimate import Memory, estimate, kv_bytes_a_token
 from tpu_grpo.errors import InputError
 from tpu_grpo.models.architecture import Architecture
@@ -29,7 +29,7 @@ def compiled(config: Config, architecture: Architecture, target: Slice) -> Memor
     )
     if memory.resident + memory.gradient > memory.hbm:  # nothing to compile for
         return memory
-    with terminal.slow_work("2 of 3: compiling a micro-batch of the longest rows"):
+    with terminal.slow_work("2 of 3: compiling a micro-batch of the longest packs"):
         activations = compiler.temporary_bytes(update.accumulate())
     with terminal.slow_work("3 of 3: compiling the optimiser's step"):
         activations = max(activations, compiler.temporary_bytes(update.apply()))
@@ -52,7 +52,7 @@ def describe(config: Config, architecture: Architecture, target: Slice, memory: 
     } | {f"peak in {phase}": size for phase, size in memory.peaks().items()}
     lines = [f"{config.model.name} on {target.name}, GiB of HBM a chip:"]
     lines += [f"  {name:<20}{size / GIB:7.2f}" for name, size in (parts | {"available": memory.hbm}).items()]
-    lines.append(f"Rows have up to {memory.rows.tokens} tokens, {'with' if memory.rows.remat else 'without'} remat.")
+    lines.append(f"Packs have up to {memory.packs.tokens} tokens, {'with' if memory.packs.remat else 'without'} remat.")
     if memory.pool_too_small:
         lines.append("Within rollout.hbm_fraction, vLLM's pool cannot hold one sequence.")
     elif vllm:
@@ -95,7 +95,7 @@ def _pool_capacity(config: Config, pool_tokens: int, target: Slice) -> list[str]
 def _remedies(config: Config, architecture: Architecture, target: Slice, memory: Memory) -> list[str]:
     """The fewest changes that fit: without changing the method, with LoRA, and on a larger slice."""
     correction = max(memory.activations / estimate(config, architecture, target).activations, 1)
-    shortest = math.ceil(config.rollout.total_tokens / ROW_MULTIPLE) * ROW_MULTIPLE
+    shortest = math.ceil(config.rollout.total_tokens / PACK_MULTIPLE) * PACK_MULTIPLE
     splits = [n for n in (2, 4, 8) if n > config.sampler_tp and architecture.splits_over(n)]
     choices = [
         ["model.remat=true"],

@@ -17,7 +17,7 @@ class Limits:
     budget: int
     """For all that follows the first prompt, observations included."""
     context: int
-    """For the whole episode. A packed row holds at least this."""
+    """For the whole episode. A pack holds at least this."""
     turn: int | None = None
     stop: tuple[str, ...] = ()
 
@@ -54,7 +54,7 @@ def ids_through(turn: Turn | None) -> list[int]:
 
 
 class Transcript:
-    """A tree of turns. Its size is its number of distinct tokens, which is what it takes of a packed row."""
+    """A tree of turns. Its size is its number of distinct tokens, which is what it takes of a pack."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits

@@ -1,6 +1,6 @@
 """The forward pass that the sampler and the update share, as a function of Tunix's parameter tree.
 
-The caller supplies attention, so one definition serves packed rows and a KV cache. The layers run as one
+The caller supplies attention, so one definition serves packs and a KV cache. The layers run as one
 scanned body, which keeps compile time independent of depth. Tunix's own modules cannot serve: they take
 only a dense mask, and they drop their sharding constraints when the host's default device is a CPU.
 """
@@ -28,7 +28,7 @@ type Params = dict[str, jax.Array]
 """Tunix's parameters by dotted path, such as `layers.0.attn.q_proj.w`."""
 
 type Attend[C] = Callable[[C, jax.Array, jax.Array, jax.Array, jax.Array], tuple[C, jax.Array]]
-"""(carry, layer index, q, k, v) -> (carry, output), each `[rows, tokens, heads, head_dim]`; q is scaled."""
+"""(carry, layer index, q, k, v) -> (carry, output), each `[batch, tokens, heads, head_dim]`; q is scaled."""
 
 LORA_A, LORA_B = "_lora_a", "_lora_b"
 """What Qwix appends to a weight's path to name its adapter."""
@@ -68,15 +68,15 @@ def stack_layers(params: Params) -> Params:
     return {name: jnp.stack([params[f"layers.{i}.{name}"] for i in range(depth)]) for name in names}
 
 
-def rope_angles(architecture: Architecture, positions: Int[Array, "rows tokens"]) -> tuple[Array, Array]:
-    """The sine and cosine of RoPE's angle at each position, each `[rows, tokens, 1, dim]`."""
+def rope_angles(architecture: Architecture, positions: Int[Array, "batch tokens"]) -> tuple[Array, Array]:
+    """The sine and cosine of RoPE's angle at each position, each `[batch, tokens, 1, dim]`."""
     angles = positions[..., None, None].astype(jnp.float32) * np.tile(architecture.rope_frequencies(), 2)
     return jnp.sin(angles), jnp.cos(angles)
 
 
 def rotate(
-    x: Float[Array, "rows tokens heads dim"], angles: tuple[Array, Array]
-) -> Float[Array, "rows tokens heads dim"]:
+    x: Float[Array, "batch tokens heads dim"], angles: tuple[Array, Array]
+) -> Float[Array, "batch tokens heads dim"]:
     """Applies RoPE. Channel i is paired with channel i + dim / 2, as in Hugging Face's checkpoints."""
     sin, cos = angles
     dim = x.shape[-1]
@@ -94,7 +94,7 @@ def matmul(equation: str, a: Array, b: Array, out: DTypeLike | None = None) -> A
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _product(inner: str, outer: str, x: Array, weight: Array) -> Array:
-    """Rows times a weight, whose axes are named `inner` and then `outer`."""
+    """States times a weight, whose axes are named `inner` and then `outer`."""
     return matmul(f"rt{inner},{inner}{outer}->rt{outer}", x, weight)
 
 
@@ -146,11 +146,11 @@ class Decoder:
     def hidden[C](
         self,
         trunk: Trunk,
-        tokens: Int[Array, "rows tokens"],
-        positions: Int[Array, "rows tokens"],
+        tokens: Int[Array, "batch tokens"],
+        positions: Int[Array, "batch tokens"],
         attend: Attend[C],
         carry: C,
-    ) -> tuple[Float[Array, "rows tokens embed"], C]:
+    ) -> tuple[Float[Array, "batch tokens embed"], C]:
         """The final, normalised hidden states."""
         angles = rope_angles(self.architecture, positions)
 
@@ -162,27 +162,27 @@ class Decoder:
             return (self._in_pieces(functools.partial(self._after_attention, w), MLP_TOKENS, x, mixed), carry), None
 
         body = jax.checkpoint(layer, prevent_cse=False, policy=None if self.architecture.remat else _KEEP_PRODUCTS)
-        x = self._rows(trunk.embedding[tokens].astype(self.architecture.dtype))
+        x = self._by_shard(trunk.embedding[tokens].astype(self.architecture.dtype))
         (x, carry), _ = jax.lax.scan(body, (x, carry), (jnp.arange(self.architecture.num_layers), trunk.layers))
         return self._norm(x, trunk.final_norm), carry
 
     def _after_attention(self, w: Params, x: Array, mixed: Array) -> Array:
         """The rest of a layer, in which each token is on its own."""
-        x = self._rows(x + self._project(w, "attn.o_proj.w", mixed, inputs=2))
+        x = self._by_shard(x + self._project(w, "attn.o_proj.w", mixed, inputs=2))
         h = self._norm(x, w["post_attention_layernorm.w"])
         gate, up = (self._project(w, f"mlp.{name}_proj.kernel", h) for name in ("gate", "up"))
-        h = self._rows(jax.nn.silu(gate) * up, TP)
-        return self._rows(x + self._project(w, "mlp.down_proj.kernel", h))
+        h = self._by_shard(jax.nn.silu(gate) * up, TP)
+        return self._by_shard(x + self._project(w, "mlp.down_proj.kernel", h))
 
     def _in_pieces[T](self, function: Callable[..., T], most_tokens: int, *inputs: Any) -> T:
-        """Under remat, runs a function of single tokens on a long row piece by piece, in the backward pass too."""
-        rows, tokens, _ = inputs[0].shape
+        """Under remat, runs a function of single tokens on a long pack piece by piece, in the backward pass too."""
+        batch, tokens, _ = inputs[0].shape
         pieces = count_pieces(tokens, most_tokens)
         if pieces == 1 or not self.architecture.remat:
             return function(*inputs)
         cut = jax.tree.map(lambda x: x.reshape(len(x), pieces, -1, *x.shape[2:]).swapaxes(0, 1), inputs)
         outputs = jax.lax.map(jax.checkpoint(lambda piece: function(*piece), prevent_cse=False), cut)
-        return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, tokens, *x.shape[3:]), outputs)
+        return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch, tokens, *x.shape[3:]), outputs)
 
     def _qkv(self, w: Params, x: Array, angles: tuple[Array, Array]) -> tuple[Array, Array, Array]:
         x = self._norm(x, w["input_layernorm.w"])
@@ -194,7 +194,7 @@ class Decoder:
                 y += bias.reshape(y.shape[-2:])
             if norm_scale is not None:
                 y = self._norm(y, norm_scale)
-            return self._rows(y, TP)
+            return self._by_shard(y, TP)
 
         scale = self.architecture.head_dim**-0.5
         scaled = (angles[0] * scale, angles[1] * scale)
@@ -216,5 +216,5 @@ class Decoder:
         y *= jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.architecture.norm_eps)
         return (y * scale).astype(x.dtype)
 
-    def _rows(self, x: Array, features: Axis = None) -> Array:
+    def _by_shard(self, x: Array, features: Axis = None) -> Array:
         return constrain(x, self.mesh, FSDP, None, features)

@@ -42,12 +42,12 @@ _TUNIX_LAYER_NAMES = {
 }
 
 
-def load_maxtext(settings: MaxText, architecture: Architecture, mesh: Mesh, row_tokens: int) -> LoadedModel:
+def load_maxtext(settings: MaxText, architecture: Architecture, mesh: Mesh, pack_tokens: int) -> LoadedModel:
     """The checkpoint as a `TunixMaxTextAdapter` with float32 weights, on the devices of `mesh`."""
     from maxtext.utils.model_creation_utils import from_pretrained
 
     try:
-        config = maxtext_config(settings, architecture, mesh, row_tokens)
+        config = maxtext_config(settings, architecture, mesh, pack_tokens)
         sizes = {"fsdp": mesh.shape[FSDP], "tensor": mesh.shape[TP]}
         own = Mesh(mesh.devices.reshape([sizes.get(axis, 1) for axis in config.mesh_axes]), tuple(config.mesh_axes))
         model = from_pretrained(config, mesh=own, wrap_with_tunix_adapter=True)
@@ -59,7 +59,7 @@ def load_maxtext(settings: MaxText, architecture: Architecture, mesh: Mesh, row_
     return model
 
 
-def maxtext_config(settings: MaxText, architecture: Architecture, mesh: Mesh, row_tokens: int) -> Any:
+def maxtext_config(settings: MaxText, architecture: Architecture, mesh: Mesh, pack_tokens: int) -> Any:
     """MaxText's settings for this run. It refuses an override of one that the trainer must choose."""
     from maxtext.configs import pyconfig
     from maxtext.utils.globals import MAXTEXT_CONFIGS_DIR
@@ -68,14 +68,14 @@ def maxtext_config(settings: MaxText, architecture: Architecture, mesh: Mesh, ro
         "attention": "autoselected" if platform(mesh) == "tpu" else "dot_product",
         "remat_policy": "full" if architecture.remat else "none",
         "override_model_config": True,
-    } | dict.fromkeys(_ATTENTION_BLOCKS, math.gcd(row_tokens, 512))  # its own 512 must divide the row
+    } | dict.fromkeys(_ATTENTION_BLOCKS, math.gcd(pack_tokens, 512))  # its own 512 must divide the pack
     ours = {
         "model_name": settings.name,
         "load_parameters_path": settings.checkpoint,
         "dtype": architecture.dtype,
         "weight_dtype": "float32",
         "matmul_precision": "highest" if architecture.dtype == "float32" else "default",
-        "max_target_length": row_tokens,
+        "max_target_length": pack_tokens,
         "per_device_batch_size": 1,
         "scan_layers": True,  # MaxText's vLLM mappings know no other layout
         "enable_dropout": False,

@@ -1,28 +1,28 @@
-"""How the update takes a long row in pieces, which bounds what it holds at once. No JAX."""
+"""How the update takes a long pack in pieces, which bounds what it holds at once. No JAX."""
 
 MLP_TOKENS = 4096
 """The most tokens in a piece of all that follows attention. Remat runs that twice with pieces or without."""
 
 QKV_TOKENS = 16_384
-"""The same for the projections before attention. Pieces make those run a third time, so only very long rows get any."""
+"""The same for the projections before attention. Pieces make those run a third time, so only long packs get any."""
 
 TURN_TOKENS = 8192
-"""In a longer row the heads take turns in the TPU's kernel, whose statistics are 128 floats for a head and token."""
+"""In a longer pack the heads take turns in the TPU's kernel, whose statistics are 128 floats for a head and token."""
 
 SPLASH_BLOCK = 512
 """The largest side of a block of the TPU's attention kernel, and its fastest. The smallest is 128."""
 
 CHUNK_TOKENS = 256
-"""The most scored tokens of a row whose logits are held at once."""
+"""The most scored tokens of a pack whose logits are held at once."""
 
 
 def chunk_size(tokens: int, most_tokens: int) -> int:
-    """The largest size up to `most_tokens` that divides the row."""
+    """The largest size up to `most_tokens` that divides the pack."""
     return max(size for size in range(1, most_tokens + 1) if tokens % size == 0)
 
 
 def count_pieces(tokens: int, most_tokens: int) -> int:
-    """The number of equal pieces after halving a row until each is within `most_tokens`, or cannot be halved."""
+    """The number of equal pieces after halving a pack until each is within `most_tokens`, or cannot be halved."""
     pieces = 1
     while tokens > pieces * most_tokens and tokens % (2 * pieces) == 0:
         pieces *= 2

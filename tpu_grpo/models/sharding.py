@@ -11,7 +11,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 FSDP, TP = "fsdp", "tp"
-"""The mesh's axes: `fsdp` splits rows and stored weights, and `tp` splits heads and the MLP's width."""
+"""The mesh's axes: `fsdp` splits batches and stored weights, and `tp` splits heads and the MLP's width."""
 
 type Axis = str | tuple[str, ...] | None
 """The mesh axes over which one axis of an array is split."""
@@ -81,7 +81,7 @@ def constrain(x: jax.Array, mesh: Mesh, *axes: Axis) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, fit(mesh, x.shape, axes)))
 
 
-def put_rows(tree: Any, mesh: Mesh) -> Any:
+def put_batch(tree: Any, mesh: Mesh) -> Any:
     """Host arrays, which every process holds whole, as device arrays with axis 0 split over `fsdp`."""
     sharding = NamedSharding(mesh, PartitionSpec(FSDP))
     return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree)

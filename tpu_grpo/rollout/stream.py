@@ -47,17 +47,20 @@ class Demand:
 
 @dataclass
 class Usage:
-    """The decoding that a stream has done. One iteration is one pass of the model, which gives each row a token."""
+    """The decoding that a stream has done. One iteration is one pass of the model, which gives each lane a token."""
 
     iterations: int = 0
-    live_rows: int = 0
-    """Summed over the iterations: the rows that held a request."""
-    computed_rows: int = 0
-    """Summed likewise: all the rows, empty ones included."""
+    live_lanes: int = 0
+    """Summed over the iterations: the lanes that held a request."""
+    computed_lanes: int = 0
+    """Summed likewise: all the lanes, empty ones included."""
 
     def metrics(self) -> dict[str, float]:
         """As a step logs them."""
-        return {"sampler/iterations": self.iterations, "sampler/occupancy": self.live_rows / max(self.computed_rows, 1)}
+        return {
+            "sampler/iterations": self.iterations,
+            "sampler/occupancy": self.live_lanes / max(self.computed_lanes, 1),
+        }
 
 
 class Stream(abc.ABC):
@@ -66,7 +69,7 @@ class Stream(abc.ABC):
     def __init__(self, context: int) -> None:
         self._context = context
         self.pending: set[int] = set()
-        """The numbers of the requests that wait for a row, or are being decoded."""
+        """The numbers of the requests that wait for a lane, or are being decoded."""
         self.usage = Usage()
 
     def add(self, requests: Mapping[int, Request]) -> None:

@@ -28,7 +28,7 @@ from tpu_grpo.rollout.stream import Engine
 from tpu_grpo.system import hardware, quiet
 from tpu_grpo.trainer.loading import Inputs
 from tpu_grpo.update.maxtext_scoring import MaxTextScorer
-from tpu_grpo.update.memory import RowSettings, choose_row_settings
+from tpu_grpo.update.memory import PackSettings, choose_pack_settings
 from tpu_grpo.update.optimizer import Schedule, adamw
 from tpu_grpo.update.scoring import Scorer
 from tpu_grpo.update.updater import Updater
@@ -57,8 +57,8 @@ def build_parts(inputs: Inputs) -> Parts:
     mesh, sampler_mesh = meshes(config, jax.devices())
     with quiet.muffled():
         engine, rollout_config = rollout_engine(config, architecture, sampler_mesh)
-    rows = row_settings(config, architecture, mesh)
-    model = load_actor(config, architecture, mesh, rows)
+    packs = pack_settings(config, architecture, mesh)
+    model = load_actor(config, architecture, mesh, packs)
     reference = None
     if config.rl.kl_weight:
         reference = base_weights(model)
@@ -79,7 +79,7 @@ def build_parts(inputs: Inputs) -> Parts:
         reference,
         scorer(config, model, mesh),
         config.rl,
-        row_tokens=rows.tokens,
+        pack_tokens=packs.tokens,
         max_completion_tokens=config.rollout.max_completion_tokens,
         minibatches=config.train.minibatches,
         prompts_per_step=config.train.prompts_per_step,
@@ -105,20 +105,20 @@ def collector(inputs: Inputs, engine: Engine) -> Collector:
     )
 
 
-def row_settings(config: Config, architecture: Architecture, mesh: Mesh) -> RowSettings:
-    """The row size and remat of an actor on this mesh."""
-    return choose_row_settings(config, architecture, mesh.size, hardware.chip_of(sharding.device_kind(mesh)))
+def pack_settings(config: Config, architecture: Architecture, mesh: Mesh) -> PackSettings:
+    """The pack size and remat of an actor on this mesh."""
+    return choose_pack_settings(config, architecture, mesh.size, hardware.chip_of(sharding.device_kind(mesh)))
 
 
 def load_actor(
-    config: Config, architecture: Architecture, mesh: Mesh, rows: RowSettings, *, abstract: bool = False
+    config: Config, architecture: Architecture, mesh: Mesh, packs: PackSettings, *, abstract: bool = False
 ) -> LoadedModel:
     """A LoRA run's base is never updated, so it needs no float32 master copy."""
     # The decoder does its own remat. Qwix cannot reach the modules inside Tunix's.
-    plain, architecture = architecture, dataclasses.replace(architecture, remat=rows.remat)
+    plain, architecture = architecture, dataclasses.replace(architecture, remat=packs.remat)
     if config.model.maxtext:
         with quiet.muffled():
-            return load_maxtext(config.model.maxtext, architecture, mesh, rows.tokens)
+            return load_maxtext(config.model.maxtext, architecture, mesh, packs.tokens)
     adapters = config.model.lora
     stored_as = architecture.dtype if adapters else "float32"
     if abstract:
@@ -158,15 +158,15 @@ def rollout_engine(
         seed=config.run.seed,
     )
     if rollout.engine == "jax":
-        rows = rollout.max_concurrent
-        if config.episode.played:  # each row holds a whole conversation, so an evaluation gets no more than a step
-            rows = min(rows, math.ceil(config.most_draws / dp) * config.rl.num_generations)
-        return functools.partial(JaxRollout, max_concurrent=rows), settings
+        lanes = rollout.max_concurrent
+        if config.episode.played:  # each lane holds a whole conversation, so an evaluation gets no more than a step
+            lanes = min(lanes, math.ceil(config.most_draws / dp) * config.rl.num_generations)
+        return functools.partial(JaxRollout, max_concurrent=lanes), settings
     from tpu_grpo.rollout.vllm import fused
     from tpu_grpo.rollout.vllm.rollout import MaskedVllmRollout
 
     is_fused = rollout.fused_decode and not rollout.constrained  # a grammar's mask comes from the host, between tokens
-    # Beyond a token for each row, the fused loop needs room for a part of a prompt. See fused.check.
+    # Beyond a token for each lane, the fused loop needs room for a part of a prompt. See fused.check.
     step_tokens = max(2 * rollout.max_concurrent, min(_PREFILL_TOKENS, rollout.total_tokens))
     return MaskedVllmRollout, dataclasses.replace(
         settings,
@@ -182,7 +182,7 @@ def rollout_engine(
 
 
 def scorer(config: Config, model: LoadedModel, mesh: Mesh) -> Scorer:
-    """What computes the logprobs and gradients of packed rows for this model."""
+    """What computes the logprobs and gradients of packs for this model."""
     decoder, temperature = Decoder(model.architecture, mesh), config.rollout.temperature
     if config.model.maxtext:
         return MaxTextScorer(decoder, temperature, CHUNK_TOKENS, model)

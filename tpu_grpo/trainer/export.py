@@ -12,7 +12,7 @@ from flax import nnx
 from safetensors.flax import save_file
 from tunix.models import hf_mapping
 
-from tpu_grpo.config.schema import ROW_MULTIPLE, Config
+from tpu_grpo.config.schema import PACK_MULTIPLE, Config
 from tpu_grpo.errors import InputError
 from tpu_grpo.models import lora, sharding
 from tpu_grpo.models.architecture import as_list, read_json
@@ -27,11 +27,11 @@ from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.system import devices, terminal
 from tpu_grpo.trainer import assembly
 from tpu_grpo.trainer.loading import configured_model
-from tpu_grpo.update.memory import RowSettings
+from tpu_grpo.update.memory import PackSettings
 
 FORMAT_VERSION = 1
 
-_NO_UPDATE = RowSettings(tokens=ROW_MULTIPLE, remat=False)  # an export computes no row
+_NO_UPDATE = PackSettings(tokens=PACK_MULTIPLE, remat=False)  # an export computes no pack
 
 
 def write_export(config: Config, folder: RunFolder, out: str, step: int | None, dtype: str) -> int:

@@ -1,1 +1,1 @@
-"""From rewarded episodes to an optimiser step: advantages, packing into rows, logprobs, losses and gradients."""
+"""From rewarded episodes to an optimiser step: advantages, packing, logprobs, losses and gradients."""

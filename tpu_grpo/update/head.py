@@ -30,17 +30,17 @@ class Head:
     temperature: float
 
     def logits(
-        self, states: Float[Array, "rows chunk embed"], weight: Float[Array, "embed padded"]
-    ) -> Float[Array, "rows chunk padded"]:
-        """Every row's logits, for each chip's own slice of the vocabulary."""
+        self, states: Float[Array, "packs chunk embed"], weight: Float[Array, "embed padded"]
+    ) -> Float[Array, "packs chunk padded"]:
+        """Every pack's logits, for each chip's own slice of the vocabulary."""
         return self._by_vocabulary(matmul("rcd,dv->rcv", constrain(states, self.mesh), weight, jnp.float32))
 
     def read(
         self,
-        logits: Float[Array, "rows chunk padded"],
-        target: Int[Array, "rows chunk"],
-        allowed: UInt32[Array, "rows chunk words"] | None,
-    ) -> Float[Array, "rows chunk"]:
+        logits: Float[Array, "packs chunk padded"],
+        target: Int[Array, "packs chunk"],
+        allowed: UInt32[Array, "packs chunk words"] | None,
+    ) -> Float[Array, "packs chunk"]:
         """Each target's logprob, renormalised over the tokens that a grammar allows."""
         ids = jnp.arange(logits.shape[-1])
         logits /= self.temperature
@@ -54,14 +54,14 @@ class Head:
         return chosen - jnp.log(jnp.exp(logits).sum(axis=-1))
 
     def states_gradient(
-        self, d_logits: Float[Array, "rows chunk padded"], weight: Float[Array, "embed padded"]
-    ) -> Float[Array, "rows chunk embed"]:
+        self, d_logits: Float[Array, "packs chunk padded"], weight: Float[Array, "embed padded"]
+    ) -> Float[Array, "packs chunk embed"]:
         """The gradient at the states, in their dtype. The chips' shares of it are summed in float32."""
         d_states = matmul("rcv,dv->rcd", d_logits.astype(weight.dtype), weight, jnp.float32)
         return constrain(d_states, self.mesh, FSDP).astype(weight.dtype)
 
     def weight_gradient(
-        self, d_logits: Float[Array, "rows chunk padded"], states: Float[Array, "rows chunk embed"]
+        self, d_logits: Float[Array, "packs chunk padded"], states: Float[Array, "packs chunk embed"]
     ) -> Float[Array, "embed padded"]:
         """The gradient at the weight, in float32."""
         d_weight = matmul("rcd,rcv->dv", constrain(states, self.mesh), d_logits.astype(states.dtype), jnp.float32)

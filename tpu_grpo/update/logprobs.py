@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from tpu_grpo.config.schema import ROW_MULTIPLE
+from tpu_grpo.config.schema import PACK_MULTIPLE
 from tpu_grpo.models import sharding
 from tpu_grpo.models.decoder import FINAL_NORM, Decoder, flatten
 from tpu_grpo.models.loading import architecture_of
 from tpu_grpo.records import Trajectory
 from tpu_grpo.rollout.tunix.padding import length_mask, pad_logprobs
-from tpu_grpo.update.packing import pack
+from tpu_grpo.update.packing import pack_episodes
 from tpu_grpo.update.programs import logprob_function, working_weights
 from tpu_grpo.update.scoring import Scorer
 
@@ -42,16 +42,16 @@ def completion_logprobs(
 
     mesh = sharding.mesh_of(params[FINAL_NORM])
     sizes = [len(trajectory.tokens) for (trajectory,) in episodes]
-    needed = max(ROW_MULTIPLE, *sizes, min(sum(sizes), 512))
+    needed = max(PACK_MULTIPLE, *sizes, min(sum(sizes), 512))
     # A power of two, so that calls of many sizes share a few programs.
-    row_tokens = 1 << (needed - 1).bit_length()
-    scorer = Scorer(Decoder(architecture, mesh), temperature, ROW_MULTIPLE)
+    pack_tokens = 1 << (needed - 1).bit_length()
+    scorer = Scorer(Decoder(architecture, mesh), temperature, PACK_MULTIPLE)
     with jax.set_mesh(None):  # the caller's may have other axes than the model's
         score, weights = logprob_function(scorer), working_weights(scorer, params)
     values = [np.empty(0, np.float32)] * len(episodes)
-    for rows in pack(episodes, [row_tokens], mesh.shape[sharding.FSDP]):
+    for packs in pack_episodes(episodes, [pack_tokens], mesh.shape[sharding.FSDP]):
         with jax.set_mesh(None):  # the caller's may have other axes than the model's
-            logp = np.asarray(score(weights, sharding.put_rows(rows, mesh)))
-        for index in np.unique(rows.episode[rows.episode >= 0]):
-            values[index] = logp[rows.episode == index]
+            logp = np.asarray(score(weights, sharding.put_batch(packs, mesh)))
+        for index in np.unique(packs.episode[packs.episode >= 0]):
+            values[index] = logp[packs.episode == index]
     return jnp.asarray(pad_logprobs(values, length_mask([len(completion) for completion in completions])))

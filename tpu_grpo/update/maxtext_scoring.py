@@ -1,4 +1,4 @@
-"""Scoring packed rows with a MaxText model. Device code."""
+"""Scoring packs with a MaxText model. Device code."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from tpu_grpo.models.decoder import Params
 from tpu_grpo.models.maxtext import EMBEDDING, HEAD
-from tpu_grpo.update.packing import Rows
+from tpu_grpo.update.packing import Packs
 from tpu_grpo.update.scoring import Scorer
 
 
@@ -22,9 +22,9 @@ class MaxTextScorer(Scorer):
 
     shares_prefixes: ClassVar[bool] = False  # the adapter misreads a tree mask without a word
 
-    def row_sizes(self, row_tokens: int) -> list[int]:
-        """Only the largest: the blocks of MaxText's TPU attention are chosen for it, and must divide the row."""
-        return [row_tokens]
+    def pack_sizes(self, pack_tokens: int) -> list[int]:
+        """Only the largest: the blocks of MaxText's TPU attention are chosen for it, and must divide the pack."""
+        return [pack_tokens]
 
     def as_stored(self, params: Params) -> Params:
         """All of them: MaxText stacks and casts its own layers."""
@@ -34,11 +34,11 @@ class MaxTextScorer(Scorer):
         """The head. MaxText's own projection rounds a tied embedding to bfloat16, whatever the dtype."""
         return self._working_head(params[HEAD].T if HEAD in params else params[EMBEDDING])
 
-    def _hidden(self, weights: Params, rows: Rows[Array]) -> Array:
+    def _hidden(self, weights: Params, packs: Packs[Array]) -> Array:
         graph, params, rest = nnx.split(self.model, nnx.Param, ...)
         params = nnx.map_state(lambda path, x: x.replace(weights[".".join(map(str, path))]), params)
         model = nnx.merge(graph, params, rest, copy=True)
-        segments = jnp.cumsum(rows.positions == 0, axis=1)
+        segments = jnp.cumsum(packs.positions == 0, axis=1)
         with linen.logical_axis_rules(model.base.config.logical_axis_rules):
-            hidden, _ = model(rows.tokens, rows.positions, None, None, segment_ids=segments, skip_lm_head=True)
+            hidden, _ = model(packs.tokens, packs.positions, None, None, segment_ids=segments, skip_lm_head=True)
             return model.base.decoder.apply_decoder_norm(hidden)

@@ -1,24 +1,24 @@
-"""What the update holds on each chip, by arithmetic, and the row size and remat that therefore fit. No JAX."""
+"""What the update holds on each chip, by arithmetic, and the pack size and remat that therefore fit. No JAX."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tpu_grpo.config.schema import ROW_MULTIPLE, Config
+from tpu_grpo.config.schema import PACK_MULTIPLE, Config
 from tpu_grpo.models import pieces
 from tpu_grpo.models.architecture import Architecture
 from tpu_grpo.system.hardware import GIB, Chip
 
-ROW_TOKENS = 2048
-"""The usual row size."""
+PACK_TOKENS = 2048
+"""The usual pack size."""
 
-_SHARDED_ROW_TOKENS = 4096  # each micro-batch gathers all the weights, so longer rows send less a token
+_SHARDED_PACK_TOKENS = 4096  # each micro-batch gathers all the weights, so longer packs send less a token
 _ACTIVATIONS_MARGIN = 1.15  # their arithmetic has been up to 13% below the compiler's figure
 _SPARE_BYTES = GIB
 
 
-class RowSettings(NamedTuple):
+class PackSettings(NamedTuple):
     """The two settings that trade the update's memory for its speed: `train.row_tokens` and `model.remat`."""
 
     tokens: int
@@ -48,7 +48,7 @@ class UpdateMemory:
         return self.resident + self.gradient + max(self.working_weights + self.activations, self.gradient)
 
 
-def update_memory(config: Config, a: Architecture, rows: RowSettings, chips: int) -> UpdateMemory:
+def update_memory(config: Config, a: Architecture, packs: PackSettings, chips: int) -> UpdateMemory:
     """For an actor on this many chips."""
     size, lora = bytes_a_number(config), config.model.lora
     table, total = a.vocab_size * a.embed_dim, count_weights(a)
@@ -61,7 +61,7 @@ def update_memory(config: Config, a: Architecture, rows: RowSettings, chips: int
         reference=size * total // chips if config.rl.kl_weight and not lora else 0,
         working_weights=size * (a.num_layers * _layer_weights(a) + table + adapters) // chips,
         gradient=4 * (trained + table if a.tied and not lora else trained) // chips,  # a tied table has two sums
-        activations=_activations(config, a, rows, chips),
+        activations=_activations(config, a, packs, chips),
     )
 
 
@@ -87,9 +87,9 @@ def _adapter_width(a: Architecture, projections: Sequence[str]) -> int:
     return sum(a.embed_dim + in_attention.get(name, a.hidden_dim) for name in projections)
 
 
-def _activations(config: Config, a: Architecture, rows: RowSettings, chips: int) -> int:
+def _activations(config: Config, a: Architecture, packs: PackSettings, chips: int) -> int:
     """The temporaries of one micro-batch. docs/performance.md compares this with the compiler."""
-    (tokens, remat), tp, size = rows, config.mesh.tp, bytes_a_number(config)
+    (tokens, remat), tp, size = packs, config.mesh.tp, bytes_a_number(config)
     heads, mlp = (a.num_heads + a.num_kv_heads) * a.head_dim // tp, a.hidden_dim // tp
 
     # What lasts through all the layers follows from the shapes.
@@ -112,23 +112,23 @@ def _activations(config: Config, a: Architecture, rows: RowSettings, chips: int)
     return lasting + (layer + gathered) * size + mask + chunk
 
 
-def choose_row_settings(config: Config, architecture: Architecture, chips: int, chip: Chip) -> RowSettings:
+def choose_pack_settings(config: Config, architecture: Architecture, chips: int, chip: Chip) -> PackSettings:
     """The fastest settings that fit an actor on these chips with room to spare, or else those that take the least."""
     shards = chips // config.mesh.tp
-    usual = _row_tokens(config, shards, ROW_TOKENS)
+    usual = _pack_tokens(config, shards, PACK_TOKENS)
     if config.model.remat is True:
-        return RowSettings(usual, remat=True)
-    # The arithmetic is for our own decoder, so it cannot promise MaxText's the room for longer rows.
-    longer = _row_tokens(config, shards, _SHARDED_ROW_TOKENS) if shards > 1 and not config.model.maxtext else usual
-    for rows in (RowSettings(longer, remat=False), RowSettings(usual, remat=False)):
-        memory = update_memory(config, architecture, rows, chips)
+        return PackSettings(usual, remat=True)
+    # The arithmetic is for our own decoder, so it cannot promise MaxText's the room for longer packs.
+    longer = _pack_tokens(config, shards, _SHARDED_PACK_TOKENS) if shards > 1 and not config.model.maxtext else usual
+    for packs in (PackSettings(longer, remat=False), PackSettings(usual, remat=False)):
+        memory = update_memory(config, architecture, packs, chips)
         at_worst = dataclasses.replace(memory, activations=int(memory.activations * _ACTIVATIONS_MARGIN))
         if at_worst.update_peak + _SPARE_BYTES <= chip.hbm_bytes:
-            return rows
-    return RowSettings(usual, remat=config.model.remat is None)
+            return packs
+    return PackSettings(usual, remat=config.model.remat is None)
 
 
-def _row_tokens(config: Config, shards: int, wanted: int) -> int:
+def _pack_tokens(config: Config, shards: int, wanted: int) -> int:
     """The configured size, or else `wanted`, or less if a mini-batch is smaller. It always holds one episode."""
     rollout, configured = config.rollout, config.train.row_tokens
     if configured and configured >= rollout.total_tokens:
@@ -136,5 +136,5 @@ def _row_tokens(config: Config, shards: int, wanted: int) -> int:
     group = rollout.max_prompt_tokens + config.rl.num_generations * rollout.max_completion_tokens
     groups = math.ceil(config.train.prompts_per_step / config.train.minibatches)
     size = max(rollout.total_tokens, configured or min(wanted, groups * group / shards))
-    multiple = pieces.SPLASH_BLOCK if size > ROW_TOKENS else ROW_MULTIPLE
+    multiple = pieces.SPLASH_BLOCK if size > PACK_TOKENS else PACK_MULTIPLE
     return math.ceil(size / multiple) * multiple

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tpu_grpo.errors import RunError
 from tpu_grpo.records import Episode, Trajectory
-from tpu_grpo.update.packing import Rows
+from tpu_grpo.update.packing import Packs
 from tpu_grpo.update.scoring import Terms
 
 GAP_LIMITS = {"float32": 2e-3, "bfloat16": 0.08}
@@ -18,15 +18,15 @@ GAP_LIMITS = {"float32": 2e-3, "bfloat16": 0.08}
 
 @dataclasses.dataclass
 class MiniBatch:
-    """What one optimiser step is computed from: micro-batches of `rows`, each with its `terms`."""
+    """What one optimiser step is computed from: micro-batches of `packs`, each with its `terms`."""
 
-    rows: list[Rows]
+    packs: list[Packs]
     terms: list[Terms]
     episodes: list[tuple[Trajectory, ...]]  # those that were packed
 
     def scored(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """Given an array for each micro-batch, the values at the scored tokens, as a flat array."""
-        return np.concatenate([array[rows.episode >= 0] for array, rows in zip(arrays, self.rows, strict=True)])
+        return np.concatenate([array[packs.episode >= 0] for array, packs in zip(arrays, self.packs, strict=True)])
 
     def keep_old_logprobs(self, logprobs: Sequence[np.ndarray]) -> None:
         """Records the old policy's logprobs, an array for each micro-batch."""
@@ -54,7 +54,7 @@ def divide(num_groups: int, minibatches: int, prompts_per_step: int, seed: Seque
 
 def joined_metrics(batch: Batch, passes: Sequence[Sequence[dict[str, float]]]) -> dict[str, float]:
     """The step's metrics, from those of each mini-batch's gradient passes."""
-    tokens = np.array([sum((rows.episode >= 0).sum() for rows in part.rows) for part in batch.minibatches])
+    tokens = np.array([sum((packs.episode >= 0).sum() for packs in part.packs) for part in batch.minibatches])
     metrics = {}
     for key in passes[0][0]:
         means = np.array([np.mean([one_pass[key] for one_pass in history]) for history in passes])
@@ -100,7 +100,7 @@ def episodes_to_compute(
 def check_gap(minibatches: Sequence[MiniBatch], limit: float) -> dict[str, float]:
     """The gap's metrics, over mini-batches that hold their old logprobs. A mean above `limit` stops the run."""
     logp = np.concatenate([part.scored([terms.old_logp for terms in part.terms]) for part in minibatches])
-    sampler_logp = np.concatenate([part.scored([rows.sampler_logp for rows in part.rows]) for part in minibatches])
+    sampler_logp = np.concatenate([part.scored([packs.sampler_logp for packs in part.packs]) for part in minibatches])
     gap = np.abs(logp - sampler_logp)
     if not gap.mean() <= limit:
         raise RunError(

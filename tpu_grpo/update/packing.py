@@ -1,4 +1,4 @@
-"""Prefix-tree packing: episodes laid out depth first in rows of a few fixed sizes. Host code.
+"""Prefix-tree packing: episodes laid out depth first in packs of a few fixed sizes. Host code.
 
 Token j gets its depth as its position, and end[j], the index just past its subtree, so query i sees key j
 exactly when j <= i < end[j]. A trajectory's last token predicts nothing, and is not laid out.
@@ -15,25 +15,25 @@ from numpy.typing import NDArray
 
 from tpu_grpo.records import Trajectory, common_prefix
 from tpu_grpo.rollout.grammar import Grammar, all_allowed
-from tpu_grpo.update.pack_choice import Forest, Members, choose_rows, row_need
+from tpu_grpo.update.pack_choice import Forest, Members, choose_packs, pack_need
 
 _NO_TOKENS: NDArray[np.int32] = np.empty(0, np.int32)
 
 
-class Rows[A](NamedTuple):
+class Packs[A](NamedTuple):
     """One micro-batch. `A` is NumPy's array type on the host, and JAX's on the devices.
 
-    The first three arrays are the tree. The rest list the scored tokens, in a list as long as the row.
+    The first three arrays are the tree. The rest list the scored tokens, in a list as long as the pack.
     """
 
-    tokens: Int[A, "rows tokens"]
-    positions: Int[A, "rows tokens"]
-    end: Int[A, "rows tokens"]
-    source: Int[A, "rows tokens"]  # the index in the row whose hidden state predicts this token
-    target: Int[A, "rows tokens"]
-    episode: Int[A, "rows tokens"]  # the index in the packed list, or -1 past the end of the row's list
-    sampler_logp: Float[A, "rows tokens"]
-    allowed: UInt32[A, "rows tokens words"] | None = None  # the grammar's bitmask at each scored token
+    tokens: Int[A, "packs tokens"]
+    positions: Int[A, "packs tokens"]
+    end: Int[A, "packs tokens"]
+    source: Int[A, "packs tokens"]  # the index in the pack whose hidden state predicts this token
+    target: Int[A, "packs tokens"]
+    episode: Int[A, "packs tokens"]  # the index in the packed list, or -1 past the end of the pack's list
+    sampler_logp: Float[A, "packs tokens"]
+    allowed: UInt32[A, "packs tokens words"] | None = None  # the grammar's bitmask at each scored token
 
 
 class _Path(NamedTuple):
@@ -45,44 +45,44 @@ class _Path(NamedTuple):
     trajectory: Trajectory
 
 
-class _Row:
-    """Fills one row of a micro-batch in place."""
+class _Pack:
+    """Fills one pack of a micro-batch in place."""
 
-    def __init__(self, batch: Rows[np.ndarray], index: int) -> None:
-        self.arrays = Rows(*(x[index] for x in batch if x is not None))
+    def __init__(self, batch: Packs[np.ndarray], index: int) -> None:
+        self.arrays = Packs(*(x[index] for x in batch if x is not None))
         self.used, self.scored = 0, 0
         self.last = _NO_TOKENS
         self.index_at_depth = np.empty(len(self.arrays.tokens), np.intp)  # of the last path's tokens
 
     def add(self, episode: int, paths: Sequence[_Path], share: bool) -> None:
         """Adds the whole episode."""
-        row = self.arrays
+        pack = self.arrays
         depths, self.last = _branch_depths(self.last, paths, share)
         for (_, inputs, scored, trajectory), depth in zip(paths, depths, strict=True):
             start = self.used
             self.used += len(inputs) - depth
-            row.tokens[start : self.used] = inputs[depth:]
-            row.positions[start : self.used] = np.arange(depth, len(inputs))
+            pack.tokens[start : self.used] = inputs[depth:]
+            pack.positions[start : self.used] = np.arange(depth, len(inputs))
             self.index_at_depth[depth : len(inputs)] = np.arange(start, self.used)
             if self.used > start:
                 ancestors = self.index_at_depth[:depth]
-                row.end[ancestors] = self.used
-                row.end[start : self.used] = self.used
+                pack.end[ancestors] = self.used
+                pack.end[start : self.used] = self.used
             entries = slice(self.scored, self.scored + len(scored))
-            row.source[entries] = self.index_at_depth[scored - 1]
-            row.target[entries] = trajectory.tokens[scored]
-            row.sampler_logp[entries] = trajectory.logprobs[scored]
-            row.episode[entries] = episode
+            pack.source[entries] = self.index_at_depth[scored - 1]
+            pack.target[entries] = trajectory.tokens[scored]
+            pack.sampler_logp[entries] = trajectory.logprobs[scored]
+            pack.episode[entries] = episode
             self.scored = entries.stop
 
 
-def pack(
-    episodes: Sequence[Sequence[Trajectory]], sizes: Sequence[int], rows_per_batch: int = 1, *, share: bool = True
-) -> list[Rows[np.ndarray]]:
+def pack_episodes(
+    episodes: Sequence[Sequence[Trajectory]], sizes: Sequence[int], packs_per_batch: int = 1, *, share: bool = True
+) -> list[Packs[np.ndarray]]:
     """Micro-batches that score each sampled token once. `share=False` is plain packing.
 
-    The rows of a micro-batch have one of `sizes`, of which the largest comes first. An episode stays in one row, where
-    its tokens are listed in order. A group may be split over rows, each of which repeats its prompt.
+    The packs of a micro-batch have one of `sizes`, the largest of which is first. An episode stays in one pack, where
+    its tokens are listed in order. A group may be split over packs, each of which repeats its prompt.
     """
     paths = [_paths(episode) for episode in episodes]
     # In sorted order a path shares the most with the one just before it, which makes the order depth first.
@@ -91,27 +91,27 @@ def pack(
         return []
     in_order = [paths[index] for index in order]
     forest = _forest(in_order, share)
-    for index, size in zip(order, row_need(forest.tokens, forest.scored), strict=True):
+    for index, size in zip(order, pack_need(forest.tokens, forest.scored), strict=True):
         if size > sizes[0]:
-            raise ValueError(f"Episode {index} has {size} tokens, and does not fit a row of {sizes[0]}.")
+            raise ValueError(f"Episode {index} has {size} tokens, and does not fit a pack of {sizes[0]}.")
     batches = []
-    for chosen in choose_rows(forest, _plain_rows(in_order, sizes[0], share), sizes, rows_per_batch):
-        batches.append(_empty(rows_per_batch, chosen[0].size))
+    for chosen in choose_packs(forest, _plain_packs(in_order, sizes[0], share), sizes, packs_per_batch):
+        batches.append(_empty(packs_per_batch, chosen[0].size))
         for place, (_, members) in enumerate(chosen):
-            row = _Row(batches[-1], place)
+            pack = _Pack(batches[-1], place)
             for member in members:
-                row.add(order[member], in_order[member], share)
+                pack.add(order[member], in_order[member], share)
     return batches
 
 
 def distinct_tokens(episodes: Sequence[Sequence[Trajectory]]) -> int:
-    """The size of the episodes' prefix tree: what one endless row would compute."""
+    """The size of the episodes' prefix tree: what one endless pack would compute."""
     paths = sorted((path for episode in episodes for path in _paths(episode)), key=lambda path: path.key)
     return sum(len(path.inputs) for path in paths) - sum(_shared_with_previous(paths))
 
 
 def _branch_depths(last: NDArray[np.int32], paths: Sequence[_Path], share: bool) -> tuple[list[int], NDArray[np.int32]]:
-    """Where each path leaves the one that was laid out last, when they follow `last` in a row, and the new last one."""
+    """Where each path leaves the one laid out last, when they follow `last` in a pack, and the new last one."""
     depths = []
     for path in paths:
         depths.append(common_prefix(last, path.inputs) if share else 0)
@@ -120,8 +120,8 @@ def _branch_depths(last: NDArray[np.int32], paths: Sequence[_Path], share: bool)
     return depths, last
 
 
-def _plain_rows(episodes: Sequence[Sequence[_Path]], size: int, share: bool) -> list[Members]:
-    """Each row takes episodes until one does not fit.
+def _plain_packs(episodes: Sequence[Sequence[_Path]], size: int, share: bool) -> list[Members]:
+    """Each pack takes episodes until one does not fit.
 
     This reads the tokens, so it finds all that episodes of several branches share, which a `Forest` does not.
     """
@@ -130,7 +130,7 @@ def _plain_rows(episodes: Sequence[Sequence[_Path]], size: int, share: bool) -> 
         length, own_scored = sum(len(path.inputs) for path in paths), sum(len(path.scored) for path in paths)
         depths, last = _branch_depths(last, paths, share)
         tokens, scored = tokens + length - sum(depths), scored + own_scored
-        if row_need(tokens, scored) > size:
+        if pack_need(tokens, scored) > size:
             breaks.append(member)
             depths, last = _branch_depths(_NO_TOKENS, paths, share)
             tokens, scored = length - sum(depths), own_scored
@@ -160,19 +160,19 @@ def _shared_with_previous(paths: Sequence[_Path]) -> list[int]:
     return [common_prefix(a.inputs, b.inputs) for a, b in itertools.pairwise(paths)]
 
 
-def _empty(rows: int, size: int) -> Rows[np.ndarray]:
-    tokens, positions, end, source, target, episode = np.zeros((6, rows, size), np.int32)
+def _empty(packs: int, size: int) -> Packs[np.ndarray]:
+    tokens, positions, end, source, target, episode = np.zeros((6, packs, size), np.int32)
     end[:] = np.arange(1, size + 1)  # a padding token sees only itself
     episode[:] = -1
-    return Rows(tokens, positions, end, source, target, episode, np.zeros((rows, size), np.float32))
+    return Packs(tokens, positions, end, source, target, episode, np.zeros((packs, size), np.float32))
 
 
 def with_grammar(
-    rows: Rows[np.ndarray], episodes: Sequence[Sequence[Trajectory]], grammar: Grammar
-) -> Rows[np.ndarray]:
+    packs: Packs[np.ndarray], episodes: Sequence[Sequence[Trajectory]], grammar: Grammar
+) -> Packs[np.ndarray]:
     """Replays the grammar over each reply of the packed `episodes`. It is large, so make it just before use."""
-    allowed = all_allowed(rows.target.shape, grammar.words)
-    for index in np.unique(rows.episode[rows.episode >= 0]):
+    allowed = all_allowed(packs.target.shape, grammar.words)
+    for index in np.unique(packs.episode[packs.episode >= 0]):
         masks = []
         for *_, scored, trajectory in _paths(episodes[index]):
             for position in scored:
@@ -180,8 +180,8 @@ def with_grammar(
                     cursor = grammar.cursor()
                 masks.append(cursor.allowed())
                 cursor.advance(trajectory.tokens[position])
-        allowed[rows.episode == index] = masks
-    return rows._replace(allowed=allowed)
+        allowed[packs.episode == index] = masks
+    return packs._replace(allowed=allowed)
 
 
 def _paths(episode: Sequence[Trajectory]) -> list[_Path]:

@@ -19,7 +19,7 @@ from tpu_grpo.models import lora
 from tpu_grpo.models.decoder import Params, flatten, layer_axes
 from tpu_grpo.models.sharding import fit
 from tpu_grpo.update.head import HEAD_AXES
-from tpu_grpo.update.packing import Rows
+from tpu_grpo.update.packing import Packs
 from tpu_grpo.update.scoring import HEAD, Scorer
 
 
@@ -67,7 +67,7 @@ class Programs:
 
 
 @functools.lru_cache(maxsize=16)
-def logprob_function(scorer: Scorer) -> Callable[[Params, Rows[jax.Array]], jax.Array]:
+def logprob_function(scorer: Scorer) -> Callable[[Params, Packs[jax.Array]], jax.Array]:
     """It reads working weights. Its result is replicated, so that every host can read it."""
     return scorer.jit(scorer.logprobs, out_shardings=NamedSharding(scorer.decoder.mesh, PartitionSpec()))
 

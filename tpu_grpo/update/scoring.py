@@ -1,4 +1,4 @@
-"""Logprobs and gradients of packed rows. Device code."""
+"""Logprobs and gradients of packs. Device code."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -16,8 +16,8 @@ from tpu_grpo.models.pieces import chunk_size
 from tpu_grpo.models.sharding import FSDP, ceil_div, constrain, pad_to_multiple, platform
 from tpu_grpo.update.head import Head
 from tpu_grpo.update.losses import LOSSES, token_losses
-from tpu_grpo.update.pack_choice import row_sizes
-from tpu_grpo.update.packing import Rows
+from tpu_grpo.update.pack_choice import pack_sizes
+from tpu_grpo.update.packing import Packs
 
 HEAD = "head"
 """The name of the vocabulary projection among the working weights."""
@@ -27,17 +27,17 @@ _WHOLE_PRODUCTS = {"xla_jf_spmd_threshold_for_windowed_einsum_mib": 2**20}
 
 
 class Terms[A](NamedTuple):
-    """The loss's inputs for each scored token of a `Rows`, whose array type `A` they share."""
+    """The loss's inputs for each scored token of a `Packs`, whose array type `A` they share."""
 
-    weight: Float[A, "rows tokens"]
-    advantage: Float[A, "rows tokens"]
-    old_logp: Float[A, "rows tokens"]  # not read in a step's first pass
-    ref_logp: Float[A, "rows tokens"] | None  # None without a reference
+    weight: Float[A, "packs tokens"]
+    advantage: Float[A, "packs tokens"]
+    old_logp: Float[A, "packs tokens"]  # not read in a step's first pass
+    ref_logp: Float[A, "packs tokens"] | None  # None without a reference
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """Runs the model over packed rows, without ever holding the logits of a whole row.
+    """Runs the model over packs, without ever holding the logits of a whole pack.
 
     It reads working weights, which are those `as_stored` and those `rearranged`. See programs.py.
     """
@@ -45,14 +45,14 @@ class Scorer:
     decoder: Decoder
     temperature: float
     chunk: int
-    """The most scored tokens of each row that are projected to the vocabulary at once."""
+    """The most scored tokens of each pack that are projected to the vocabulary at once."""
 
     shares_prefixes: ClassVar[bool] = True
-    """Whether the model honours the prefix-tree mask. If not, rows are packed plainly."""
+    """Whether the model honours the prefix-tree mask. If not, no tokens are shared."""
 
-    def row_sizes(self, row_tokens: int) -> list[int]:
-        """The sizes that this model's rows may have, largest first."""
-        return row_sizes(row_tokens)
+    def pack_sizes(self, pack_tokens: int) -> list[int]:
+        """The sizes that this model's packs may have, largest first."""
+        return pack_sizes(pack_tokens)
 
     def _precision(self) -> AbstractContextManager[None]:
         """Splash attention takes the ambient precision, and does not compile in bfloat16 at the highest."""
@@ -65,7 +65,7 @@ class Scorer:
 
     def as_stored(self, params: Params) -> Params:
         """Those of the weights that the model reads as they are."""
-        # Rows are looked up in the float32 embedding, so that a frequent token's gradient sums accurately.
+        # Packs are looked up in the float32 embedding, so that a frequent token's gradient sums accurately.
         return {path: x for path, x in params.items() if path in (EMBEDDING, FINAL_NORM)}
 
     def rearranged(self, params: Params) -> Params:
@@ -74,13 +74,13 @@ class Scorer:
             return stack_layers(params)
         return stack_layers(params) | self._working_head(self.decoder.head(params))
 
-    def logprobs(self, weights: Params, rows: Rows[Array]) -> Float[Array, "rows tokens"]:
-        """Each scored token's logprob at this temperature, and 0 past the end of a row's list."""
+    def logprobs(self, weights: Params, packs: Packs[Array]) -> Float[Array, "packs tokens"]:
+        """Each scored token's logprob at this temperature, and 0 past the end of a pack's list."""
         with self._precision():
-            return self._all_logprobs(self._states(weights, rows), weights[HEAD], rows)
+            return self._all_logprobs(self._states(weights, packs), weights[HEAD], packs)
 
     def add_gradient(
-        self, total: Params, weights: Params, rows: Rows[Array], terms: Terms[Array], first: Array, rl: RL
+        self, total: Params, weights: Params, packs: Packs[Array], terms: Terms[Array], first: Array, rl: RL
     ) -> tuple[Params, dict[str, Array]]:
         """`total` plus the weighted loss's gradient, and each scored token's `logp`, `loss` and statistics.
 
@@ -89,24 +89,24 @@ class Scorer:
         """
         with self._precision():
             trained = {name: weights[name] for name in total if name != HEAD}
-            states, pull_back = jax.vjp(lambda trained: self._states(weights | trained, rows), trained)
-            head, chunks = self._head, _Chunks(self, rows)
-            sequence_log_ratio = jnp.zeros(rows.target.shape)
+            states, pull_back = jax.vjp(lambda trained: self._states(weights | trained, packs), trained)
+            head, chunks = self._head, _Chunks(self, packs)
+            sequence_log_ratio = jnp.zeros(packs.target.shape)
             if LOSSES[rl.loss].by_episode:
                 sequence_log_ratio = jax.lax.cond(
                     first,
                     lambda: sequence_log_ratio,
                     lambda: _episode_means(
-                        self._all_logprobs(states, weights[HEAD], rows) - terms.old_logp, rows.episode
+                        self._all_logprobs(states, weights[HEAD], packs) - terms.old_logp, packs.episode
                     ),
                 )
 
             def chunk_loss(logits: Array, cut: Callable) -> tuple[Array, dict[str, Array]]:
-                part, live = cut(terms), cut(rows.episode) >= 0
-                logp = jnp.where(live, head.read(logits, *cut((rows.target, rows.allowed))), 0)
+                part, live = cut(terms), cut(packs.episode) >= 0
+                logp = jnp.where(live, head.read(logits, *cut((packs.target, packs.allowed))), 0)
                 old_logp = jnp.where(first, jax.lax.stop_gradient(logp), part.old_logp)
                 loss, statistics = token_losses(
-                    rl, logp, old_logp, cut(rows.sampler_logp), part.ref_logp, part.advantage, cut(sequence_log_ratio)
+                    rl, logp, old_logp, cut(packs.sampler_logp), part.ref_logp, part.advantage, cut(sequence_log_ratio)
                 )
                 loss = jnp.where(part.weight > 0, loss * part.weight, 0)
                 return loss.sum(), {"logp": logp, "loss": loss, **statistics}
@@ -122,7 +122,7 @@ class Scorer:
 
             cut = chunks.cutter(0)
             names = jax.eval_shape(lambda: chunk_loss(head.logits(cut(states), weights[HEAD]), cut)[1])
-            sums = jnp.zeros_like(states), total.get(HEAD), {name: jnp.zeros(rows.target.shape) for name in names}
+            sums = jnp.zeros_like(states), total.get(HEAD), {name: jnp.zeros(packs.target.shape) for name in names}
             d_states, d_head, outputs = jax.lax.fori_loop(0, chunks.count, visit, sums)
             (gradient,) = pull_back(d_states)
             return {name: d_head if name == HEAD else x + gradient[name] for name, x in total.items()}, outputs
@@ -134,44 +134,44 @@ class Scorer:
     def _working_head(self, head: Float[Array, "vocab embed"]) -> Params:
         return {HEAD: pad_to_multiple(head, self.decoder.mesh.size).T}
 
-    def _states(self, weights: Params, rows: Rows[Array]) -> Float[Array, "rows tokens embed"]:
+    def _states(self, weights: Params, packs: Packs[Array]) -> Float[Array, "packs tokens embed"]:
         """The hidden state behind each scored token."""
-        states = jax.vmap(lambda row, source: row[source])(self._hidden(weights, rows), rows.source)
+        states = jax.vmap(lambda pack, source: pack[source])(self._hidden(weights, packs), packs.source)
         return constrain(states.astype(weights[HEAD].dtype), self.decoder.mesh, FSDP)
 
-    def _hidden(self, weights: Params, rows: Rows[Array]) -> Float[Array, "rows tokens embed"]:
-        attention = tree_attention(rows.end, rows.positions, self.decoder.mesh)
+    def _hidden(self, weights: Params, packs: Packs[Array]) -> Float[Array, "packs tokens embed"]:
+        attention = tree_attention(packs.end, packs.positions, self.decoder.mesh)
 
         def attend(carry: None, _: Array, q: Array, k: Array, v: Array) -> tuple[None, Array]:
             return carry, attention(q, k, v)
 
         layers = {name: x for name, x in weights.items() if name not in (EMBEDDING, FINAL_NORM, HEAD)}
         trunk = self.decoder.trunk(weights[EMBEDDING], layers, weights[FINAL_NORM])
-        return self.decoder.hidden(trunk, rows.tokens, rows.positions, attend, None)[0]
+        return self.decoder.hidden(trunk, packs.tokens, packs.positions, attend, None)[0]
 
-    def _all_logprobs(self, states: Array, head_weight: Array, rows: Rows[Array]) -> Array:
-        chunks = _Chunks(self, rows)
+    def _all_logprobs(self, states: Array, head_weight: Array, packs: Packs[Array]) -> Array:
+        chunks = _Chunks(self, packs)
 
         def visit(i: Array, logp: Array) -> Array:
             cut = chunks.cutter(i)
-            part = self._head.read(self._head.logits(cut(states), head_weight), *cut((rows.target, rows.allowed)))
+            part = self._head.read(self._head.logits(cut(states), head_weight), *cut((packs.target, packs.allowed)))
             return chunks.paste(logp, part, i)
 
-        logp = jax.lax.fori_loop(0, chunks.count, visit, jnp.zeros(rows.target.shape))
-        return jnp.where(rows.episode >= 0, logp, 0)
+        logp = jax.lax.fori_loop(0, chunks.count, visit, jnp.zeros(packs.target.shape))
+        return jnp.where(packs.episode >= 0, logp, 0)
 
 
 class _Chunks:
-    """The rows' lists of scored tokens, in equal chunks. Those past the longest list are never projected."""
+    """The packs' lists of scored tokens, in equal chunks. Those past the longest list are never projected."""
 
-    def __init__(self, scorer: Scorer, rows: Rows[Array]) -> None:
+    def __init__(self, scorer: Scorer, packs: Packs[Array]) -> None:
         self._mesh = scorer.decoder.mesh
-        self._size = chunk_size(rows.target.shape[1], scorer.chunk)
-        self.count = ceil_div((rows.episode >= 0).sum(axis=1).max(), self._size)
+        self._size = chunk_size(packs.target.shape[1], scorer.chunk)
+        self.count = ceil_div((packs.episode >= 0).sum(axis=1).max(), self._size)
 
     def cutter(self, i: Array | int) -> Callable:
         def cut(x: Array) -> Array:
-            # Left to itself, the compiler gathers the whole rows for each chunk, and cuts them afterwards.
+            # Left to itself, the compiler gathers the whole packs for each chunk, and cuts them afterwards.
             return constrain(jax.lax.dynamic_slice_in_dim(x, i * self._size, self._size, axis=1), self._mesh, FSDP)
 
         return lambda tree: jax.tree.map(cut, tree)
@@ -185,7 +185,7 @@ class _Chunks:
 
 @jax.vmap
 def _episode_means(values: Array, episode: Array) -> Array:
-    """Replaces each value with its episode's mean. An episode's tokens are adjacent in its row."""
+    """Replaces each value with its episode's mean. An episode's tokens are adjacent in its pack."""
     segment = jnp.cumsum(jnp.diff(episode, prepend=episode[:1]) != 0)
     total, count = (jax.ops.segment_sum(x, segment, len(values)) for x in (values, jnp.ones_like(values)))
     return total[segment] / count[segment]

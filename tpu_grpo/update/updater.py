@@ -28,7 +28,7 @@ from tpu_grpo.update.minibatches import (
     token_weights,
 )
 from tpu_grpo.update.optimizer import Schedule
-from tpu_grpo.update.packing import Rows, distinct_tokens, pack, with_grammar
+from tpu_grpo.update.packing import Packs, distinct_tokens, pack_episodes, with_grammar
 from tpu_grpo.update.programs import Programs, working_weights
 from tpu_grpo.update.scoring import Scorer, Terms
 
@@ -44,7 +44,7 @@ class Updater:
         scorer: Scorer,
         rl: RL,
         *,
-        row_tokens: int,
+        pack_tokens: int,
         max_completion_tokens: int,
         minibatches: int = 1,
         prompts_per_step: int = 1,
@@ -56,7 +56,7 @@ class Updater:
         self._grammar, self._minibatches, self._prompts_per_step = grammar, minibatches, prompts_per_step
         self._model, self._optimizer, self._reference = model, optimizer, reference
         self._rl, self._max_completion_tokens = rl, max_completion_tokens
-        self._scorer, self._row_sizes = scorer, scorer.row_sizes(row_tokens)
+        self._scorer, self._pack_sizes = scorer, scorer.pack_sizes(pack_tokens)
         self._mesh, self._share = scorer.decoder.mesh, scorer.shares_prefixes
         self._gap_limit = rl.max_logprob_gap or GAP_LIMITS[scorer.decoder.architecture.dtype]
         self._frozen = flatten(nnx.state(model, nnx.All(nnx.Param, nnx.Not(optimizer.wrt))))
@@ -106,7 +106,7 @@ class Updater:
             if len(kept):
                 trajectories = [episodes[i].trajectories for i in kept]
                 minibatches.append(self._pack_minibatch(trajectories, weights[kept], advantages[kept]))
-        computed = sum(rows.tokens.size for minibatch in minibatches for rows in minibatch.rows)
+        computed = sum(packs.tokens.size for minibatch in minibatches for packs in minibatch.packs)
         distinct = sum(distinct_tokens(minibatch.episodes) for minibatch in minibatches)
         counts: dict[str, float] = {
             "samples/skipped": len(episodes) - len(chosen),
@@ -119,7 +119,7 @@ class Updater:
         """Takes an optimiser step on each mini-batch, `num_iterations` times over, and returns the step's metrics."""
         # Only the first gradient is taken at the sampling weights, so the other mini-batches need a pass of their own.
         for minibatch in batch.minibatches[1:]:
-            minibatch.keep_old_logprobs(self._logprobs(self._weights, minibatch.rows, minibatch.episodes))
+            minibatch.keep_old_logprobs(self._logprobs(self._weights, minibatch.packs, minibatch.episodes))
         passes: list[list[dict[str, float]]] = [[] for _ in batch.minibatches]
         for iteration in range(self._rl.num_iterations if batch.learns else 1):
             for index, (minibatch, history) in enumerate(zip(batch.minibatches, passes, strict=True)):
@@ -148,9 +148,9 @@ class Updater:
         """The mini-batch's gradient. A step's `first` pass is at the old policy, and records its logprobs."""
         weights, total = working_weights(self._scorer, self._weights), self._programs.zeros()
         outputs: list[dict[str, np.ndarray]] = []
-        for rows, terms in zip(minibatch.rows, minibatch.terms, strict=True):
-            rows, terms = self._put(rows, minibatch.episodes), sharding.put_rows(terms, self._mesh)
-            total, output = self._programs.accumulate(total, weights, rows, terms, np.bool_(first))
+        for packs, terms in zip(minibatch.packs, minibatch.terms, strict=True):
+            packs, terms = self._put(packs, minibatch.episodes), sharding.put_batch(terms, self._mesh)
+            total, output = self._programs.accumulate(total, weights, packs, terms, np.bool_(first))
             # One micro-batch runs while the next is queued. A longer queue would delay a stop signal.
             jax.block_until_ready(outputs[-1:])
             outputs.append(output)
@@ -170,29 +170,29 @@ class Updater:
     def _pack_minibatch(
         self, episodes: list[tuple[Trajectory, ...]], weights: np.ndarray, advantages: np.ndarray
     ) -> MiniBatch:
-        packed = pack(episodes, self._row_sizes, self._mesh.shape[sharding.FSDP], share=self._share)
+        packed = pack_episodes(episodes, self._pack_sizes, self._mesh.shape[sharding.FSDP], share=self._share)
 
-        def spread(values: np.ndarray, rows: Rows) -> np.ndarray:
-            return np.where(rows.episode >= 0, values[rows.episode], 0).astype(np.float32)
+        def spread(values: np.ndarray, packs: Packs) -> np.ndarray:
+            return np.where(packs.episode >= 0, values[packs.episode], 0).astype(np.float32)
 
-        terms = [Terms(spread(weights, rows), spread(advantages, rows), rows.sampler_logp, None) for rows in packed]
+        terms = [Terms(spread(weights, packs), spread(advantages, packs), packs.sampler_logp, None) for packs in packed]
         if self._reference is not None:
             ref_logprobs = self._logprobs(self._reference, packed, episodes)
             terms = [part._replace(ref_logp=logp) for part, logp in zip(terms, ref_logprobs, strict=True)]
         return MiniBatch(packed, terms, episodes)
 
     def _logprobs(
-        self, params: Params, packed: Sequence[Rows], episodes: Sequence[Sequence[Trajectory]]
+        self, params: Params, packed: Sequence[Packs], episodes: Sequence[Sequence[Trajectory]]
     ) -> list[np.ndarray]:
         weights = working_weights(self._scorer, params)
         outputs: list[jax.Array] = []
-        for rows in packed:
-            output = self._programs.logprobs(weights, self._put(rows, episodes))
+        for packs in packed:
+            output = self._programs.logprobs(weights, self._put(packs, episodes))
             jax.block_until_ready(outputs[-1:])  # a queue of one, as in `gradient`
             outputs.append(output)
         return jax.device_get(outputs)
 
-    def _put(self, rows: Rows, episodes: Sequence[Sequence[Trajectory]]) -> Rows:
+    def _put(self, packs: Packs, episodes: Sequence[Sequence[Trajectory]]) -> Packs:
         if self._grammar:
-            rows = with_grammar(rows, episodes, self._grammar)
-        return sharding.put_rows(rows, self._mesh)
+            packs = with_grammar(packs, episodes, self._grammar)
+        return sharding.put_batch(packs, self._mesh)

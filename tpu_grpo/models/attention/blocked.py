@@ -17,7 +17,7 @@ BLOCK = 128
 
 
 class Plan(NamedTuple):
-    """One row's mask, and the key blocks that each query block visits: the first `visits` of its `order`."""
+    """One pack's mask, and the key blocks that each query block visits: the first `visits` of its `order`."""
 
     mask: TreeMask
     order: Int[Array, "blocks blocks"]
@@ -37,13 +37,13 @@ def attend(
     v: Float[Array, "tokens kv_heads dim"],
     plan: Plan,
 ) -> Float[Array, "tokens heads dim"]:
-    """Attention over one row. Its loops have run-time lengths, hence the hand-written gradient."""
+    """Attention over one pack. Its loops have run-time lengths, hence the hand-written gradient."""
     return _forward(q, k, v, plan)[0]
 
 
 @dataclass(frozen=True)
 class _Blocks:
-    """A row cut into blocks of `[kv_heads, queries of that head, dim]`."""
+    """A pack cut into blocks of `[kv_heads, queries of that head, dim]`."""
 
     mask: TreeMask
     kv_heads: int

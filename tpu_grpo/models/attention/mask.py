@@ -1,4 +1,4 @@
-"""The prefix-tree mask of one row, a block at a time: query i sees key j exactly when j <= i < end[j].
+"""The prefix-tree mask of one pack, a block at a time: query i sees key j exactly when j <= i < end[j].
 
 With a window, the key must also lie fewer than `window` positions above the query.
 """
@@ -25,7 +25,7 @@ class BlockTable(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class TreeMask:
-    """A depth-first row, cut into blocks. `end` is the index just past each token's subtree."""
+    """A depth-first pack, cut into blocks. `end` is the index just past each token's subtree."""
 
     end: Int[Array, "blocks size"]
     positions: Int[Array, "blocks size"]
@@ -41,7 +41,7 @@ class TreeMask:
         return visible
 
     def table(self) -> BlockTable:
-        """Classifies every pair of blocks. It takes one query block at a time, so its memory is linear in the row."""
+        """Classifies every pair of blocks. It takes one query block at a time, so its memory is linear in the pack."""
         blocks, size = self.end.shape
         key_block, last = jnp.arange(blocks)[:, None], self.end - 1
         # The least position among a key's descendants in the block where its subtree ends.

@@ -19,7 +19,7 @@ _SKIPPED, _PARTIAL, _FULL = 0, 1, 2  # splash's codes in `MaskInfo.block_mask`
 
 
 class Plan(NamedTuple):
-    """One row's mask as splash reads it."""
+    """One pack's mask as splash reads it."""
 
     by_query: MaskInfo  # for the output, and the queries' gradient
     by_key: MaskInfo  # for the gradients of keys and values
@@ -27,7 +27,7 @@ class Plan(NamedTuple):
 
 
 def capacity(blocks: int, windowed: bool) -> int:
-    """The length of the list of patterns for a row of n blocks. Without a window, no tree needs more than 4n - 5.
+    """The length of the list of patterns for a pack of n blocks. Without a window, no tree needs more than 4n - 5.
 
     The diagonal and the blocks just under it are 2n - 1. For the rest, draw an arc from key block j to query block
     i >= j + 2 if the subtree of a key in j ends in i. Subtrees nest, so arcs do not cross, and there are at most
@@ -90,7 +90,7 @@ def attend(
     plan: Plan,
     interpret: bool,
 ) -> Float[Array, "tokens heads dim"]:
-    """Attention over one row. `interpret` runs the kernel without a TPU, slowly."""
+    """Attention over one pack. `interpret` runs the kernel without a TPU, slowly."""
     size = len(q) // plan.by_query.block_mask.shape[-1]  # type: ignore[union-attr]
     # The fused backward kernel is left off: it keeps a copy of the queries' gradient for each key block.
     sizes = upstream.BlockSizes(

@@ -1,8 +1,8 @@
 """The JAX sampler's jitted programs. Device code.
 
-Every array has a leading axis of data shards, and no row ever leaves its shard. A prompt's KV is stored
-once, in a slot that several rows share; each row stores only the KV of its own tokens. Every row has its own
-position, and its result depends on no other row.
+Every array has a leading axis of data shards, and no lane ever leaves its shard. A prompt's KV is stored
+once, in a slot that several lanes share; each lane stores only the KV of its own tokens. Every lane has its own
+position, and its result depends on no other lane.
 """
 
 import functools
@@ -33,7 +33,7 @@ class Weights(NamedTuple):
 
 
 class Prompts[A](NamedTuple):
-    """Each slot's prompt. Its last token is not prefilled: that starts each row's decoding.
+    """Each slot's prompt. Its last token is not prefilled: that starts each lane's decoding.
 
     `A` is NumPy's array type on the host, and JAX's on the devices.
     """
@@ -44,31 +44,31 @@ class Prompts[A](NamedTuple):
 
 
 class Running[A](NamedTuple):
-    """The samples that are being decoded, one a row. `A` is as in `Prompts`."""
+    """The samples that are being decoded, one a lane. `A` is as in `Prompts`."""
 
-    slot: Int[A, "shards rows"]  # that holds its prompt
-    seat: Int[A, "shards rows"]  # its place among the rows that share the slot
-    key: UInt32[A, "shards rows 2"]  # of the sample's random stream
-    limit: Int[A, "shards rows"]  # the most tokens that it may have
-    length: Int[A, "shards rows"]  # how many it has
-    token: Int[A, "shards rows"]  # the next iteration's input
-    live: Bool[A, "shards rows"]
+    slot: Int[A, "shards lanes"]  # that holds its prompt
+    seat: Int[A, "shards lanes"]  # its place among the lanes that share the slot
+    key: UInt32[A, "shards lanes 2"]  # of the sample's random stream
+    limit: Int[A, "shards lanes"]  # the most tokens that it may have
+    length: Int[A, "shards lanes"]  # how many it has
+    token: Int[A, "shards lanes"]  # the next iteration's input
+    live: Bool[A, "shards lanes"]
 
 
 class Pause[A](NamedTuple):
     """When a call of `decode` returns: as soon as one of these holds."""
 
     iterations: Int[A, ""]  # it has made this many
-    floor: Int[A, ""]  # no shard has more live rows than this
+    floor: Int[A, ""]  # no shard has more live lanes than this
     at_an_end: Bool[A, ""]  # this is true, and a sample has ended
 
 
 class Decoded[A](NamedTuple):
-    """What one call of `decode` did. A row's new tokens are the first that it has here."""
+    """What one call of `decode` did. A lane's new tokens are the first that it has here."""
 
-    rows: Running[A]
-    tokens: Int[A, "shards rows iterations"]
-    logprobs: Float[A, "shards rows iterations"]
+    lanes: Running[A]
+    tokens: Int[A, "shards lanes iterations"]
+    logprobs: Float[A, "shards lanes iterations"]
     iterations: Int[A, ""]
 
 
@@ -130,31 +130,31 @@ class Decoding:
         return jax.lax.fori_loop(0, slots, fill, cache).place(self.decoder)
 
     @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-    def empty_rows(self, rows: int, width: int) -> Cache:
-        """A cache for `rows` replies of up to `width` tokens on each shard."""
-        return Cache.empty(self.decoder, rows, width)
+    def empty_lanes(self, lanes: int, width: int) -> Cache:
+        """A cache for `lanes` replies of up to `width` tokens on each shard."""
+        return Cache.empty(self.decoder, lanes, width)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def take_rows(self, cache: Cache, rows: Int[Array, "shards kept"]) -> Cache:
-        """A smaller or a larger cache, made of these rows of each shard."""
-        return cache.take(constrain(rows, self.decoder.mesh, FSDP)).place(self.decoder)
+    def take_lanes(self, cache: Cache, lanes: Int[Array, "shards kept"]) -> Cache:
+        """A smaller or a larger cache, made of these lanes of each shard."""
+        return cache.take(constrain(lanes, self.decoder.mesh, FSDP)).place(self.decoder)
 
     @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
     def decode(
         self,
         seats: int,
         cache: Cache,
-        rows: Running[Array],
+        lanes: Running[Array],
         weights: Weights,
         prefilled: Int[Array, "shards slots"],
         shared: Cache,
         temperature: Float[Array, ""],
         pause: Pause[Array],
-        allowed: UInt32[Array, "shards rows words"] | None,
+        allowed: UInt32[Array, "shards lanes words"] | None,
     ) -> tuple[Cache, Decoded[Array]]:
-        """Decodes until the pause. `cache` has the rows' own KV, and `shared` that of the slots, of `seats` each.
+        """Decodes until the pause. `cache` has the lanes' own KV, and `shared` that of the slots, of `seats` each.
 
-        `allowed` has a grammar's bitmask for each row, which holds for one iteration.
+        `allowed` has a grammar's bitmask for each lane, which holds for one iteration.
         """
         mesh = self.decoder.mesh
 
@@ -162,8 +162,8 @@ class Decoding:
             return jax.tree.map(lambda x: constrain(x, mesh, FSDP), tree)
 
         def goes_on(state: tuple[Cache, Decoded[Array]]) -> Array:
-            live, iterations = state[1].rows.live, state[1].iterations
-            ended = pause.at_an_end & (live != rows.live).any()
+            live, iterations = state[1].lanes.live, state[1].iterations
+            ended = pause.at_an_end & (live != lanes.live).any()
             return (iterations < pause.iterations) & (live.sum(axis=1).max() > pause.floor) & ~ended
 
         def iterate(state: tuple[Cache, Decoded[Array]]) -> tuple[Cache, Decoded[Array]]:
@@ -175,58 +175,58 @@ class Decoding:
             now, tokens, logprobs = by_shard((now, tokens.at[..., i].set(now.token), logprobs.at[..., i].set(logprob)))
             return cache.place(self.decoder), Decoded(now, tokens, logprobs, i + 1)
 
-        shape = (*rows.live.shape, MAX_ITERATIONS)
-        start = Decoded(*by_shard((rows, jnp.zeros(shape, jnp.int32), jnp.zeros(shape))), jnp.int32(0))
+        shape = (*lanes.live.shape, MAX_ITERATIONS)
+        start = Decoded(*by_shard((lanes, jnp.zeros(shape, jnp.int32), jnp.zeros(shape))), jnp.int32(0))
         cache, decoded = jax.lax.while_loop(goes_on, iterate, (cache, start))
         # Replicated, so that every host can read it.
         return cache.place(self.decoder), jax.tree.map(lambda x: constrain(x, mesh), decoded)
 
     def _logits(
-        self, seats: int, cache: Cache, rows: Running[Array], weights: Weights, prefilled: Array, shared: Cache
-    ) -> tuple[Float[Array, "shards rows vocab"], Cache]:
-        """One pass of the model over each row's last token."""
+        self, seats: int, cache: Cache, lanes: Running[Array], weights: Weights, prefilled: Array, shared: Cache
+    ) -> tuple[Float[Array, "shards lanes vocab"], Cache]:
+        """One pass of the model over each lane's last token."""
         slots = prefilled.shape[1]
-        prompt_length = jnp.take_along_axis(prefilled, rows.slot, axis=1)
-        longest_prompt = jnp.where(rows.live, prompt_length, 0).max()
-        longest_reply = jnp.where(rows.live, rows.length, 0).max()
-        # An empty row writes past the last slot, which JAX drops: its seat may be another row's by now.
-        written_slot = jnp.where(rows.live, rows.slot, slots)
+        prompt_length = jnp.take_along_axis(prefilled, lanes.slot, axis=1)
+        longest_prompt = jnp.where(lanes.live, prompt_length, 0).max()
+        longest_reply = jnp.where(lanes.live, lanes.length, 0).max()
+        # An empty lane writes past the last slot, which JAX drops: its seat may be another lane's by now.
+        written_slot = jnp.where(lanes.live, lanes.slot, slots)
 
         @jax.vmap
         def seated(x: Array, slot: Array, seat: Array) -> Array:
             return jnp.zeros((slots, seats, *x.shape[1:]), x.dtype).at[slot, seat].set(x, mode="drop")
 
         def attend(cache: Cache, layer: Array, q: Array, k: Array, v: Array) -> tuple[Cache, Array]:
-            cache = cache.append(self.decoder, layer, rows.length, k, v)
+            cache = cache.append(self.decoder, layer, lanes.length, k, v)
             queries = q.reshape(*k.shape[:3], -1, q.shape[-1])
-            # The rows of a slot read its prompt's KV together, as one matrix product.
-            grouped = seated(queries, written_slot, rows.seat).swapaxes(2, 3)
+            # The lanes of a slot read its prompt's KV together, as one matrix product.
+            grouped = seated(queries, written_slot, lanes.seat).swapaxes(2, 3)
             flat = grouped.reshape(*grouped.shape[:3], -1, q.shape[-1])
             ends = prefilled[..., None, None, None]
             partial = softmax.Partial.empty(flat.shape)
             partial = shared.attend(partial, flat, layer, 0, longest_prompt, lambda i: i < ends)
 
-            def by_row(x: Array) -> Array:
+            def by_lane(x: Array) -> Array:
                 x = x.reshape(*grouped.shape[:-1], -1).swapaxes(2, 3)
-                return jax.vmap(lambda x, slot, seat: x[slot, seat])(x, rows.slot, rows.seat)
+                return jax.vmap(lambda x, slot, seat: x[slot, seat])(x, lanes.slot, lanes.seat)
 
-            own = rows.length[..., None, None, None]
-            partial = jax.tree.map(by_row, partial)
+            own = lanes.length[..., None, None, None]
+            partial = jax.tree.map(by_lane, partial)
             partial = cache.attend(partial, queries, layer, 0, longest_reply + 1, lambda i: i <= own)
             return cache, partial.output().reshape(q.shape).astype(q.dtype)
 
-        hidden, cache = self.decoder.hidden(weights.trunk, rows.token, prompt_length + rows.length, attend, cache)
+        hidden, cache = self.decoder.hidden(weights.trunk, lanes.token, prompt_length + lanes.length, attend, cache)
         head = weights.trunk.embedding if weights.head is None else weights.head
         logits = constrain(matmul("drh,vh->drv", hidden, head, jnp.float32), self.decoder.mesh, FSDP)
         return logits[..., : self.decoder.architecture.vocab_size], cache
 
-    def _draw(self, rows: Running[Array], logits: Array, temperature: Array) -> tuple[Running[Array], Array]:
-        """The rows with one more token each, and its logprob. The token's index picks its random numbers."""
+    def _draw(self, lanes: Running[Array], logits: Array, temperature: Array) -> tuple[Running[Array], Array]:
+        """The lanes with one more token each, and its logprob. The token's index picks its random numbers."""
 
         def draw(key: Array, index: Array, logits: Array) -> tuple[Array, Array]:
             return choose(token_key(key, index), logits, temperature, self.top_k, self.top_p)
 
-        token, logprob = jax.vmap(jax.vmap(draw))(rows.key, rows.length, logits)
-        length = rows.length + rows.live
-        live = rows.live & (length < rows.limit) & ~jnp.isin(token, jnp.array(self.stop_ids, jnp.int32))
-        return rows._replace(length=length, token=token, live=live), logprob
+        token, logprob = jax.vmap(jax.vmap(draw))(lanes.key, lanes.length, logits)
+        length = lanes.length + lanes.live
+        live = lanes.live & (length < lanes.limit) & ~jnp.isin(token, jnp.array(self.stop_ids, jnp.int32))
+        return lanes._replace(length=length, token=token, live=live), logprob

@@ -18,15 +18,15 @@ _AXES = (None, None, FSDP, None, TP)
 class Cache(NamedTuple):
     """Stored in blocks of tokens, so that attention reads one contiguous piece at a time."""
 
-    keys: Float[Array, "layers blocks shards rows kv_heads block dim"]
-    values: Float[Array, "layers blocks shards rows kv_heads block dim"]
+    keys: Float[Array, "layers blocks shards lanes kv_heads block dim"]
+    values: Float[Array, "layers blocks shards lanes kv_heads block dim"]
 
     @staticmethod
-    def empty(decoder: Decoder, rows: int, tokens: int, block: int = _BLOCK) -> "Cache":
-        """Zeros, with room for `rows` sequences of `tokens` on each shard."""
+    def empty(decoder: Decoder, lanes: int, tokens: int, block: int = _BLOCK) -> "Cache":
+        """Zeros, with room for `lanes` sequences of `tokens` on each shard."""
         a, block = decoder.architecture, min(block, tokens)
         shards = decoder.mesh.shape[FSDP]
-        shape = (a.num_layers, ceil_div(tokens, block), shards, rows, a.num_kv_heads, block, a.head_dim)
+        shape = (a.num_layers, ceil_div(tokens, block), shards, lanes, a.num_kv_heads, block, a.head_dim)
         return Cache(jnp.zeros(shape, a.dtype), jnp.zeros(shape, a.dtype)).place(decoder)
 
     @property
@@ -38,9 +38,9 @@ class Cache(NamedTuple):
         """The same cache, with its shards split over `fsdp` and its heads over `tp`."""
         return Cache(*(constrain(x, decoder.mesh, *_AXES) for x in self))
 
-    def write(self, layer: Array, row: Array | int, position: Array, k: Array, v: Array) -> "Cache":
-        """k and v are `[shards, rows, kv_heads, tokens, dim]`, and stay inside one block."""
-        corner = (layer, position // self.block, 0, row, 0, position % self.block, 0)
+    def write(self, layer: Array, lane: Array | int, position: Array, k: Array, v: Array) -> "Cache":
+        """k and v are `[shards, lanes, kv_heads, tokens, dim]`, and stay inside one block."""
+        corner = (layer, position // self.block, 0, lane, 0, position % self.block, 0)
         keys = jax.lax.dynamic_update_slice(self.keys, k[None, None], corner)
         values = jax.lax.dynamic_update_slice(self.values, v[None, None], corner)
         return Cache(keys, values)
@@ -49,17 +49,17 @@ class Cache(NamedTuple):
         self,
         decoder: Decoder,
         layer: Array,
-        positions: Int[Array, "shards rows"],
-        k: Float[Array, "shards rows kv_heads dim"],
-        v: Float[Array, "shards rows kv_heads dim"],
+        positions: Int[Array, "shards lanes"],
+        k: Float[Array, "shards lanes kv_heads dim"],
+        v: Float[Array, "shards lanes kv_heads dim"],
     ) -> "Cache":
-        """Writes one token of every row, each at its own position."""
+        """Writes one token of every lane, each at its own position."""
 
         def on_one_chip(cache: Cache, layer: Array, positions: Array, k: Array, v: Array) -> Cache:
             # All axes but the last are indexed. Otherwise XLA transposes the whole cache to write to it.
-            shard, row, head = jnp.indices(k.shape[:3], sparse=True)
+            shard, lane, head = jnp.indices(k.shape[:3], sparse=True)
             block, offset = jnp.divmod(positions[..., None], self.block)
-            place = (layer, block, shard, row, head, offset)
+            place = (layer, block, shard, lane, head, offset)
             return Cache(*(x.at[place].set(new, mode="drop") for x, new in zip(cache, (k, v), strict=True)))
 
         mesh = decoder.mesh
@@ -70,9 +70,9 @@ class Cache(NamedTuple):
     def attend(
         self,
         partial: softmax.Partial,
-        q: Float[Array, "shards rows kv_heads queries dim"],
+        q: Float[Array, "shards lanes kv_heads queries dim"],
         layer: Array,
-        first_row: Array | int,
+        first_lane: Array | int,
         length: Array,
         visible: Callable[[Array], Array],
     ) -> softmax.Partial:
@@ -80,14 +80,14 @@ class Cache(NamedTuple):
         size = (1, 1, *q.shape[:3], *self.keys.shape[-2:])
 
         def visit(i: Array, partial: softmax.Partial) -> softmax.Partial:
-            k, v = (jax.lax.dynamic_slice(x, (layer, i, 0, first_row, 0, 0, 0), size)[0, 0] for x in self)
+            k, v = (jax.lax.dynamic_slice(x, (layer, i, 0, first_lane, 0, 0, 0), size)[0, 0] for x in self)
             scores = matmul("drkqh,drksh->drkqs", q, k, jnp.float32)
             mask = visible(i * self.block + jnp.arange(self.block))
             return partial.add(jnp.where(mask, scores, softmax.HIDDEN), v)
 
         return jax.lax.fori_loop(0, ceil_div(length, self.block), visit, partial)
 
-    def take(self, rows: Array) -> "Cache":
-        """The given `[shards, kept]` rows of each shard."""
+    def take(self, lanes: Array) -> "Cache":
+        """The given `[shards, kept]` lanes of each shard."""
         take = jax.vmap(lambda x, index: x[:, :, index], in_axes=(2, 0), out_axes=2)
-        return Cache(*(take(x, rows) for x in self))
+        return Cache(*(take(x, lanes) for x in self))

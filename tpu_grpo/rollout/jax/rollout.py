@@ -34,7 +34,7 @@ class JaxRollout(MaskedRollout, BaseRollout):
         self._start(tokenizer, rollout_config, architecture.stop_ids, architecture.context or NO_CONTEXT_LIMIT)
         self._mesh = sharding.mesh_of(params[FINAL_NORM]) if mesh is None else sharding.standard_mesh(mesh)
         self._params = {path: self._on_mesh(value) for path, value in params.items()}
-        self._decoder, self._max_rows = Decoder(architecture, self._mesh), max_concurrent
+        self._decoder, self._max_lanes = Decoder(architecture, self._mesh), max_concurrent
         self._limits = rollout_config.max_prompt_length, rollout_config.max_tokens_to_generate
 
     def update_params(self, params: nnx.State, filter_types: tuple[type, ...] | None = None) -> None:
@@ -50,7 +50,7 @@ class JaxRollout(MaskedRollout, BaseRollout):
         """Does nothing: a stream frees its KV as it closes, and the weights are usually the actor's own arrays."""
 
     def _new_stream(self, sampling: Sampling, demand: Demand) -> Stream:
-        shapes = Shapes.of(demand, self._mesh.shape[sharding.FSDP], self._max_rows, *self._limits)
+        shapes = Shapes.of(demand, self._mesh.shape[sharding.FSDP], self._max_lanes, *self._limits)
         return JaxStream(self._decoder, self._params, self._stop_ids, sampling, shapes, timed=demand.timed)
 
     def _on_mesh(self, array: jax.Array) -> jax.Array:

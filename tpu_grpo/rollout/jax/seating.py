@@ -1,4 +1,4 @@
-"""Which request the JAX sampler decodes in which row, and which prompt each slot holds. Host code."""
+"""Which request the JAX sampler decodes in which lane, and which prompt each slot holds. Host code."""
 
 import itertools
 from collections import deque
@@ -20,7 +20,7 @@ _NO_OWNER = -1
 
 
 class Seating:
-    """Gives free rows to waiting requests, oldest first. Requests with one prompt go to the shard that holds it."""
+    """Gives free lanes to waiting requests, oldest first. Requests with one prompt go to the shard that holds it."""
 
     def __init__(self, shapes: Shapes) -> None:
         self._shapes = shapes
@@ -34,21 +34,21 @@ class Seating:
         """As in `Prompts`."""
 
         def zeros(*more: int, dtype: type = np.int32) -> np.ndarray:
-            return np.zeros((shapes.shards, shapes.rows, *more), dtype)
+            return np.zeros((shapes.shards, shapes.lanes, *more), dtype)
 
-        self.rows = Running(zeros(), zeros(), zeros(2, dtype=np.uint32), zeros(), zeros(), zeros(), zeros(dtype=bool))
+        self.lanes = Running(zeros(), zeros(), zeros(2, dtype=np.uint32), zeros(), zeros(), zeros(), zeros(dtype=bool))
         self.numbers = zeros(dtype=np.int64)
-        """Of each live row's request."""
+        """Of each live lane's request."""
         self._tokens, self._logprobs = zeros(shapes.reply_tokens), zeros(shapes.reply_tokens, dtype=np.float32)
 
     @property
     def size(self) -> int:
-        """How many rows each shard has now."""
+        """How many lanes each shard has now."""
         return self.numbers.shape[1]
 
     @property
     def has_waiting(self) -> bool:
-        """Whether a request has no row yet."""
+        """Whether a request has no lane yet."""
         return bool(self._waiting)
 
     def add(self, requests: Mapping[int, Request]) -> None:
@@ -58,10 +58,10 @@ class Seating:
             self._waiting.setdefault(prompt, deque()).append((number, request))
 
     def cancel(self, numbers: Collection[int]) -> None:
-        """Takes these requests out of the queue and the rows."""
+        """Takes these requests out of the queue and the lanes."""
         queues = {prompt: deque(x for x in queue if x[0] not in numbers) for prompt, queue in self._waiting.items()}
         self._waiting = {prompt: queue for prompt, queue in queues.items() if queue}
-        self.rows.live[np.isin(self.numbers, list(numbers))] = False
+        self.lanes.live[np.isin(self.numbers, list(numbers))] = False
 
     def admit(self) -> Prompts[np.ndarray] | None:
         """Seats all that there is room for. Returns the slots' prompts if any needs a prefill now."""
@@ -69,7 +69,7 @@ class Seating:
         for slot in self._prompts:
             self._fill(slot)
         taken = self._seats_taken()
-        # These wait for a row beside the others of their group, so that the prompt is not stored twice.
+        # These wait for a lane beside the others of their group, so that the prompt is not stored twice.
         placed = {prompt for slot, prompt in self._prompts.items() if 0 < taken[slot] < self._shapes.seats}
         unplaced = deque(prompt for prompt in self._waiting if prompt not in placed)
         while unplaced:
@@ -86,45 +86,45 @@ class Seating:
 
     def record(self, decoded: Decoded[np.ndarray]) -> dict[int, tuple[NDArray[np.int32], NDArray[np.float32]]]:
         """Takes in what was decoded. Returns the tokens and logprobs of each request that ended, by its number."""
-        before, self.rows = self.rows, jax.tree.map(np.array, decoded.rows)  # copies, since JAX's are read-only
-        made = self.rows.length - before.length
-        shard, row, i = np.nonzero(np.arange(decoded.iterations) < made[..., None])
-        position = before.length[shard, row] + i
-        self._tokens[shard, row, position] = decoded.tokens[shard, row, i]
-        self._logprobs[shard, row, position] = decoded.logprobs[shard, row, i]
-        ended = zip(*np.nonzero(before.live & ~self.rows.live), strict=True)
+        before, self.lanes = self.lanes, jax.tree.map(np.array, decoded.lanes)  # copies, since JAX's are read-only
+        made = self.lanes.length - before.length
+        shard, lane, i = np.nonzero(np.arange(decoded.iterations) < made[..., None])
+        position = before.length[shard, lane] + i
+        self._tokens[shard, lane, position] = decoded.tokens[shard, lane, i]
+        self._logprobs[shard, lane, position] = decoded.logprobs[shard, lane, i]
+        ended = zip(*np.nonzero(before.live & ~self.lanes.live), strict=True)
         return {int(self.numbers[place]): self.sampled(place) for place in ended}
 
     def sampled(self, place: tuple[int, ...]) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        """Copies of the tokens and logprobs that a shard's row has so far."""
-        length = self.rows.length[place]
+        """Copies of the tokens and logprobs that a shard's lane has so far."""
+        length = self.lanes.length[place]
         return self._tokens[place][:length].copy(), self._logprobs[place][:length].copy()
 
     def resize(self, size: int) -> NDArray[np.int32]:
-        """Gives each shard `size` rows, its live ones among them. Returns the old row behind each new one."""
-        live_first = np.argsort(~self.rows.live, axis=1, kind="stable").astype(np.int32)
+        """Gives each shard `size` lanes, its live ones among them. Returns the old lane behind each new one."""
+        live_first = np.argsort(~self.lanes.live, axis=1, kind="stable").astype(np.int32)
         old_size, shard = self.size, np.arange(self._shapes.shards)[:, None]
         kept = live_first[:, np.arange(size) % old_size]
-        self.rows, self.numbers, self._tokens, self._logprobs = jax.tree.map(
-            lambda x: x[shard, kept], (self.rows, self.numbers, self._tokens, self._logprobs)
+        self.lanes, self.numbers, self._tokens, self._logprobs = jax.tree.map(
+            lambda x: x[shard, kept], (self.lanes, self.numbers, self._tokens, self._logprobs)
         )
-        self.rows.live[:, old_size:] = False
+        self.lanes.live[:, old_size:] = False
         return kept
 
     def _seats_taken(self) -> NDArray[np.int32]:
         taken = np.zeros_like(self.prefilled)
-        shard, row = np.nonzero(self.rows.live)
-        np.add.at(taken, (shard, self.rows.slot[shard, row]), 1)
+        shard, lane = np.nonzero(self.lanes.live)
+        np.add.at(taken, (shard, self.lanes.slot[shard, lane]), 1)
         return taken
 
     def _free_slot(self, taken: NDArray[np.int32], owner: int) -> _Slot | None:
         """The owner's last slot, or else the one least worth keeping, on the emptiest shard."""
-        free_rows = (~self.rows.live).sum(axis=1)
-        shard, index = np.nonzero((taken == 0) & (free_rows[:, None] > 0))
+        free_lanes = (~self.lanes.live).sum(axis=1)
+        shard, index = np.nonzero((taken == 0) & (free_lanes[:, None] > 0))
         if not len(shard):
             return None
         # lexsort's last key counts most.
-        best = np.lexsort((-free_rows[shard], self._claimed_at[shard, index], self._owner[shard, index] != owner))[0]
+        best = np.lexsort((-free_lanes[shard], self._claimed_at[shard, index], self._owner[shard, index] != owner))[0]
         return int(shard[best]), int(index[best])
 
     def _store(self, slot: _Slot, prompt: bytes, owner: int) -> int:
@@ -140,20 +140,20 @@ class Seating:
         return cached
 
     def _fill(self, slot: _Slot) -> int:
-        """Seats requests that wait for the slot's prompt, as far as there are seats and rows. Returns how many."""
-        (shard, index), prompt, rows = slot, self._prompts[slot], self.rows
+        """Seats requests that wait for the slot's prompt, as far as there are seats and lanes. Returns how many."""
+        (shard, index), prompt, lanes = slot, self._prompts[slot], self.lanes
         queue = self._waiting.get(prompt)
         if not queue:
             return 0
-        sharing = rows.live[shard] & (rows.slot[shard] == index)
-        free_seats = np.setdiff1d(range(self._shapes.seats), rows.seat[shard][sharing])
-        places = list(zip(np.flatnonzero(~rows.live[shard]), free_seats, strict=False))[: len(queue)]
-        for row, seat in places:
+        sharing = lanes.live[shard] & (lanes.slot[shard] == index)
+        free_seats = np.setdiff1d(range(self._shapes.seats), lanes.seat[shard][sharing])
+        places = list(zip(np.flatnonzero(~lanes.live[shard]), free_seats, strict=False))[: len(queue)]
+        for lane, seat in places:
             number, request = queue.popleft()
             start = Running(index, seat, request.key, request.max_tokens, 0, request.prompt[-1], True)
-            for column, value in zip(rows, start, strict=True):
-                column[shard, row] = value
-            self.numbers[shard, row] = number
+            for column, value in zip(lanes, start, strict=True):
+                column[shard, lane] = value
+            self.numbers[shard, lane] = number
         if not queue:
             del self._waiting[prompt]
         return len(places)

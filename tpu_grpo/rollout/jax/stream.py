@@ -1,4 +1,4 @@
-"""The JAX sampler's stream: refills rows as samples end, and drives the jitted programs."""
+"""The JAX sampler's stream: refills lanes as samples end, and drives the jitted programs."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -49,7 +49,7 @@ class JaxStream(Stream):
         self._mask_words = 0  # of a grammar's bitmask, once a request has had one
         self._weights = self._decoding.weights(params)
         self._prompts_kv = self._decoding.empty_slots(shapes.slots, shapes.prompt_tokens)
-        self._replies_kv = self._decoding.empty_rows(shapes.rows, shapes.reply_tokens)
+        self._replies_kv = self._decoding.empty_lanes(shapes.lanes, shapes.reply_tokens)
 
     def close(self) -> None:
         """Frees the KV and the cast weights, even if the stream itself is kept."""
@@ -81,11 +81,11 @@ class JaxStream(Stream):
         if seating.has_waiting:
             self._admit()
         self._shrink()
-        before = seating.rows
+        before = seating.lanes
         decoded = self._decode(1 if self._mask_words else MAX_ITERATIONS)
         self.usage.iterations += int(decoded.iterations)
-        self.usage.live_rows += int((decoded.rows.length - before.length).sum())
-        self.usage.computed_rows += int(decoded.iterations) * before.live.size
+        self.usage.live_lanes += int((decoded.lanes.length - before.length).sum())
+        self.usage.computed_lanes += int(decoded.iterations) * before.live.size
         samples = {}
         for number, (tokens, logprobs) in seating.record(decoded).items():
             stopped = tokens[-1] in self._decoding.stop_ids
@@ -97,9 +97,9 @@ class JaxStream(Stream):
         return samples
 
     def _end_early(self, new: int) -> dict[int, Sample]:
-        """Frees the rows whose callers need no more, now that each live row has `new` more tokens."""
+        """Frees the lanes whose callers need no more, now that each live lane has `new` more tokens."""
         seating, samples = self._seating, {}
-        for place in zip(*np.nonzero(seating.rows.live), strict=True):
+        for place in zip(*np.nonzero(seating.lanes.live), strict=True):
             number = int(seating.numbers[place])
             if number in self._can_end:
                 tokens, logprobs = seating.sampled(place)
@@ -109,35 +109,35 @@ class JaxStream(Stream):
         return samples
 
     def _admit(self) -> None:
-        if self._seating.size < self._shapes.rows:
-            self._resize(self._shapes.rows)
+        if self._seating.size < self._shapes.lanes:
+            self._resize(self._shapes.lanes)
         prompts = self._seating.admit()
         if prompts is not None:
-            placed = sharding.put_rows(prompts, self._decoding.decoder.mesh)
+            placed = sharding.put_batch(prompts, self._decoding.decoder.mesh)
             self._prompts_kv = self._decoding.prefill(self._weights.trunk, placed, self._prompts_kv)
 
     def _next_size(self) -> int:
-        """What the batch shrinks to when no shard has more live rows than that, or 0 if it stays as it is."""
+        """What the batch shrinks to when no shard has more live lanes than that, or 0 if it stays as it is."""
         if self._seating.has_waiting:
             return 0
         return next((size for size in self._smaller_sizes if size < self._seating.size), 0)
 
     def _shrink(self) -> None:
-        while self._next_size() and self._seating.rows.live.sum(axis=1).max() <= self._next_size():
+        while self._next_size() and self._seating.lanes.live.sum(axis=1).max() <= self._next_size():
             self._resize(self._next_size())
             self._decode(0)  # so that every size compiles in the first step, whichever that step needs
 
     def _resize(self, size: int) -> None:
-        self._replies_kv = self._decoding.take_rows(self._replies_kv, self._seating.resize(size))
+        self._replies_kv = self._decoding.take_lanes(self._replies_kv, self._seating.resize(size))
 
     def _decode(self, iterations: int) -> Decoded[np.ndarray]:
         seating = self._seating
         pause = Pause(np.int32(iterations), np.int32(self._next_size()), np.bool_(self._timed or seating.has_waiting))
-        allowed = sharding.put_rows(self._allowed(), self._decoding.decoder.mesh)
+        allowed = sharding.put_batch(self._allowed(), self._decoding.decoder.mesh)
         self._replies_kv, decoded = self._decoding.decode(
             self._shapes.seats,
             self._replies_kv,
-            seating.rows,
+            seating.lanes,
             self._weights,
             seating.prefilled,
             self._prompts_kv,
@@ -148,22 +148,22 @@ class JaxStream(Stream):
         return jax.device_get(decoded)
 
     def _allowed(self) -> NDArray[np.uint32] | None:
-        """The tokens that each row's grammar allows next, or None if no request has had a grammar."""
+        """The tokens that each lane's grammar allows next, or None if no request has had a grammar."""
         if not self._mask_words:
             return None
-        rows = self._seating.rows
-        allowed = all_allowed(rows.live.shape, self._mask_words)
-        for place in zip(*np.nonzero(rows.live), strict=True):
+        lanes = self._seating.lanes
+        allowed = all_allowed(lanes.live.shape, self._mask_words)
+        for place in zip(*np.nonzero(lanes.live), strict=True):
             cursor = self._cursors.get(self._seating.numbers[place])
             if cursor is not None:
-                if cursor.length < rows.length[place]:
-                    cursor.advance(rows.token[place])
+                if cursor.length < lanes.length[place]:
+                    cursor.advance(lanes.token[place])
                 allowed[place] = cursor.allowed()
         return allowed
 
 
 def _halves(shapes: Shapes, platform: str) -> list[int]:
     halvings = min(_MAX_HALVINGS, (shapes.reply_tokens // _FEW_TOKENS).bit_length() - 1)
-    # Below these sizes an iteration's time goes to reading the weights, so fewer rows would gain nothing.
+    # Below these sizes an iteration's time goes to reading the weights, so fewer lanes would gain nothing.
     fewest = 4 if platform == "cpu" else 16
-    return [shapes.rows >> n for n in range(1, halvings + 1) if shapes.rows >> n >= fewest]
+    return [shapes.lanes >> n for n in range(1, halvings + 1) if shapes.lanes >> n >= fewest]

@@ -6,7 +6,7 @@ from tpu_grpo.errors import InputError
 from tpu_grpo.rollout.vllm.protocols import ModelRunner
 
 PASSES = 8
-"""Tokens a fused call. A sample idles its row for half as many on average, and the host works this much less often."""
+"""Tokens a fused call. A sample idles its lane for half as many on average, and the host works this much less often."""
 
 ADDITIONAL_CONFIG = {"enable_continue_decode": True, "max_decode_steps": PASSES}
 """What turns the loop on."""

@@ -30,7 +30,7 @@ from tpu_grpo.rollout.requests import Request
 from tpu_grpo.rollout.vllm import head
 from tpu_grpo.rollout.vllm.protocols import Sampled, Scheduled, notes_of
 
-_METADATA, _PADDED_ROWS, _NAMES_BY_REPLICA = 3, 7, 8  # places in what vllm-tpu's `_prepare_inputs` returns
+_METADATA, _PADDED_LANES, _NAMES_BY_REPLICA = 3, 7, 8  # places in what vllm-tpu's `_prepare_inputs` returns
 
 
 @jax.tree_util.register_dataclass
@@ -40,7 +40,7 @@ class Batch:
 
     draws: head.Draws
     truncation: TPUSupportedSamplingMetadata | None = None
-    """vllm-tpu's own metadata, if a row has a top-k or a top-p."""
+    """vllm-tpu's own metadata, if a lane has a top-k or a top-p."""
     logprobs: ClassVar[bool] = True
     do_sampling: ClassVar[bool] = False  # so the runner splits no key of its own
 
@@ -52,7 +52,7 @@ class Runner(tpu_runner.TPUModelRunner):
 
     def __init__(self, *arguments: object, **options: object) -> None:
         super().__init__(*arguments, **options)
-        # The fused loop would end as soon as any row stops. Now it runs on, and the host cuts each sample.
+        # The fused loop would end as soon as any lane stops. Now it runs on, and the host cuts each sample.
         self.eos_token_id = ()
         self._grammars: list[Grammar] = []
         self._cursors: dict[str, Cursor] = {}  # by request
@@ -79,16 +79,16 @@ class Runner(tpu_runner.TPUModelRunner):
         if masks:
             words = mask_words(state.logits.shape[1])  # the engine may pad the vocabulary
             allowed = all_allowed(state.logits.shape[:1], words)
-            for row, mask in masks.items():
-                allowed[row, : len(mask)] = mask
-                allowed[row, len(mask) :] = 0
+            for lane, mask in masks.items():
+                allowed[lane, : len(mask)] = mask
+                allowed[lane, len(mask) :] = 0
             state.logits = jax.jit(restrict, out_shardings=state.logits.sharding)(state.logits, allowed)
         return super().sample_tokens(grammar_output)
 
     def warm_up(self, sample: Callable[[Sequence[Request]], object]) -> None:
         """Compiles what sampling will run, by having `sample` make one pass of each shape that the engine pads to.
 
-        vllm-tpu's own makes the fused loop for greedy rows without logprobs, and a sampler that we do not call.
+        vllm-tpu's own makes the fused loop for greedy lanes without logprobs, and a sampler that we do not call.
         """
         random, vocabulary, groups = np.random.default_rng(0), self.model_config.get_vocab_size(), itertools.count()
         guard, self.maybe_forbid_compile = self.maybe_forbid_compile, contextlib.nullcontext()
@@ -105,18 +105,18 @@ class Runner(tpu_runner.TPUModelRunner):
             self.maybe_forbid_compile = guard
 
     def _prompt_lengths(self) -> Iterator[list[int]]:
-        """Of one replica's requests, for each pair of a padded number of rows and a padded number of tokens."""
+        """Of one replica's requests, for each pair of a padded number of lanes and a padded number of tokens."""
         limits, longest = self.scheduler_config, self.max_model_len - 1
-        for fewest_rows, most_rows in _ranges(self.num_reqs_paddings_per_dp, limits.max_num_seqs):
-            yield [1] * fewest_rows  # a token a row is decoding, fused or not
+        for fewest_lanes, most_lanes in _ranges(self.num_reqs_paddings_per_dp, limits.max_num_seqs):
+            yield [1] * fewest_lanes  # a token a lane is decoding, fused or not
             for fewest_tokens, most_tokens in _ranges(self.num_tokens_paddings_per_dp, limits.max_num_batched_tokens):
-                tokens = max(fewest_tokens, fewest_rows + 1)
-                rows = max(fewest_rows, math.ceil(tokens / longest))
-                if tokens <= most_tokens and rows <= most_rows:
-                    yield [len(part) for part in np.array_split(range(tokens), rows)]
+                tokens = max(fewest_tokens, fewest_lanes + 1)
+                lanes = max(fewest_lanes, math.ceil(tokens / longest))
+                if tokens <= most_tokens and lanes <= most_lanes:
+                    yield [len(part) for part in np.array_split(range(tokens), lanes)]
 
     def _next_masks(self, order: Sequence[int] | None) -> dict[int, Bitmask]:
-        """Brings each request's cursor up to date, and gives its mask by its row of the logits."""
+        """Brings each request's cursor up to date, and gives its mask by its lane."""
         cursors, masks = {}, {}
         for name, index in self.input_batch.req_id_to_index.items():
             request = self.requests[name]
@@ -161,28 +161,28 @@ class Runner(tpu_runner.TPUModelRunner):
         for index, request, _ in () if self.speculative_config else last.request_seq_lens:
             name = last.req_ids[index]
             if name in self.requests and name not in self.input_batch.req_id_to_index:
-                row = index if order is None else order[index]
-                request.output_token_ids[-1] = int(np.asarray(last.next_tokens)[row])
+                lane = index if order is None else order[index]
+                request.output_token_ids[-1] = int(np.asarray(last.next_tokens)[lane])
         super()._modify_prev_results()
 
     def _prepare_inputs(self, scheduled: Scheduled) -> tuple[object, ...]:
         inputs = super()._prepare_inputs(scheduled)
         if self.speculative_config:
             return inputs
-        metadata, rows, names_by_replica = inputs[_METADATA], inputs[_PADDED_ROWS], inputs[_NAMES_BY_REPLICA]
-        draws = head.Draws(np.zeros((rows, 2), np.uint32), np.zeros(rows, np.int32), np.zeros(rows, np.float32))
+        metadata, lanes, names_by_replica = inputs[_METADATA], inputs[_PADDED_LANES], inputs[_NAMES_BY_REPLICA]
+        draws = head.Draws(np.zeros((lanes, 2), np.uint32), np.zeros(lanes, np.int32), np.zeros(lanes, np.float32))
         truncates = False
         for replica, names in names_by_replica.items():
-            for row, name in enumerate(names, replica * rows // self.dp_size):
+            for lane, name in enumerate(names, replica * lanes // self.dp_size):
                 request = self.requests[name]
                 parameters = request.sampling_params
                 read = request.num_computed_tokens + scheduled.num_scheduled_tokens[name]
-                draws.key[row] = notes_of(parameters, name).key
-                draws.length[row] = read - request.num_prompt_tokens
-                draws.temperature[row] = parameters.temperature
+                draws.key[lane] = notes_of(parameters, name).key
+                draws.length[lane] = read - request.num_prompt_tokens
+                draws.temperature[lane] = parameters.temperature
                 truncates |= parameters.top_k > 0 or parameters.top_p < 1
-        by_rows = NamedSharding(self.mesh, PartitionSpec(ShardingAxisName.MLP_DATA))
-        batch = Batch(utils.device_array(self.mesh, draws, sharding=by_rows), metadata if truncates else None)
+        by_lanes = NamedSharding(self.mesh, PartitionSpec(ShardingAxisName.MLP_DATA))
+        batch = Batch(utils.device_array(self.mesh, draws, sharding=by_lanes), metadata if truncates else None)
         return *inputs[:_METADATA], batch, *inputs[_METADATA + 1 :]
 
 

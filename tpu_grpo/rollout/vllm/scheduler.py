@@ -38,7 +38,7 @@ class WaitsForPages:
     def __init__(self, *arguments: object, **options: object) -> None:
         super().__init__(*arguments, **options)
         self._pages_being_written: set[bytes] = set()  # by vLLM's hash of the tokens up to their end
-        self._rows_held = 0
+        self._lanes_held = 0
         self._allocate_slots = self.kv_cache_manager.allocate_slots
         self.kv_cache_manager.allocate_slots = self._allocate_and_note
 
@@ -49,7 +49,7 @@ class WaitsForPages:
 
     def schedule(self, *arguments: object, **options: object) -> Scheduled:
         """Chooses the tokens of the next pass."""
-        self._pages_being_written, self._rows_held = set(), 0
+        self._pages_being_written, self._lanes_held = set(), 0
         return super().schedule(*arguments, **options)  # type: ignore[misc]
 
     def _allocate_and_note(
@@ -62,13 +62,13 @@ class WaitsForPages:
         return pages
 
     def _handle_blocked_waiting_request(self, request: ScheduledRequest) -> bool:
-        """Whether the request may start in this pass. One that waits keeps its row, so later ones cannot take it."""
-        if len(self.running) + self._rows_held >= self.max_num_active_reqs:
+        """Whether the request may start in this pass. One that waits keeps its lane, so later ones cannot take it."""
+        if len(self.running) + self._lanes_held >= self.max_num_active_reqs:
             return False
         # vLLM always computes a prompt's last token, so the page that holds it is not shared.
         shareable = request.block_hashes[: (request.num_tokens - 1) // self.hash_block_size]
         if not self._pages_being_written.isdisjoint(shareable):
-            self._rows_held += 1
+            self._lanes_held += 1
             return False
         return super()._handle_blocked_waiting_request(request)  # type: ignore[misc]
 
@@ -85,7 +85,7 @@ class ReplicaRouter(DPScheduler):
     def __init__(self, *arguments: object, **options: object) -> None:
         super().__init__(*arguments, **options)
         self._batch_prefills = False
-        self._rows = self.vllm_config.scheduler_config.max_num_seqs
+        self._lanes = self.vllm_config.scheduler_config.max_num_seqs
         self._homes: dict[int, int] = {}  # the replica of each prompt, by its digest
         places = self.vllm_config.model_config.max_model_len + 1
         self._weights = np.random.default_rng(0).integers(2**64, size=places, dtype=np.uint64)
@@ -125,9 +125,9 @@ class ReplicaRouter(DPScheduler):
             loads[replica] += 1
             prompts.append(digests[-1])
             replicas.append(replica)
-        # Reading a prompt again costs less than waiting for a row while another replica has one free.
+        # Reading a prompt again costs less than waiting for a lane while another replica has one free.
         for i in reversed(range(len(requests))):
-            if loads[replicas[i]] > self._rows > loads.min():
+            if loads[replicas[i]] > self._lanes > loads.min():
                 loads[replicas[i]] -= 1
                 self._homes[prompts[i]] = replicas[i] = int(loads.argmin())
                 loads[replicas[i]] += 1

@@ -30,7 +30,7 @@ _TOKENS_BETWEEN_CHECKS = 8  # a check decodes text on the host, while the chips 
 class PassCounter:
     """Adds each step of the engine to the usage of every open stream.
 
-    A pass counts if it samples a token, so one that only reads part of a prompt does not. A row is live if its
+    A pass counts if it samples a token, so one that only reads part of a prompt does not. A lane is live if its
     token is kept, so it is not while a fused call runs on past its end.
     """
 
@@ -45,15 +45,15 @@ class PassCounter:
         passes = max(map(len, sampled.sampled_token_ids), default=0)
         kept = self._update_from_output(scheduled, sampled)
         if passes:
-            live_rows = sum(len(output.new_token_ids) for client in kept.values() for output in client.outputs)
-            computed_rows = passes * self._padded_rows(scheduled)
+            live_lanes = sum(len(output.new_token_ids) for client in kept.values() for output in client.outputs)
+            computed_lanes = passes * self._padded_lanes(scheduled)
             for stream in list(self.streams):
                 stream.usage.iterations += passes
-                stream.usage.live_rows += live_rows
-                stream.usage.computed_rows += computed_rows
+                stream.usage.live_lanes += live_lanes
+                stream.usage.computed_lanes += computed_lanes
         return kept
 
-    def _padded_rows(self, scheduled: Scheduled) -> int:
+    def _padded_lanes(self, scheduled: Scheduled) -> int:
         """Every replica computes the smallest compiled batch that holds the busiest one's requests."""
         busiest = len(scheduled.num_scheduled_tokens)
         if self._replicas > 1:
@@ -152,7 +152,7 @@ class EarlyEnds:
     """Ends a request once its caller needs no more. Put its rule in `rules`, by name, before the engine gets it.
 
     vLLM's own stop strings read the text by other rules than ours, so ours takes their place: a request's detokenizer
-    is what tells the engine of a stop string, and the engine then hands back the reply and frees its row.
+    is what tells the engine of a stop string, and the engine then hands back the reply and frees its lane.
     """
 
     def __init__(self, engine: LLMEngine) -> None:

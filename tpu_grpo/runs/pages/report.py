@@ -123,7 +123,7 @@ def _charts(run: LoggedRun) -> list[charts.Chart]:
         ),
         charts.chart("Groups discarded by dynamic sampling", series(discarded="groups/discarded")),
         charts.chart("Iterations of the sampler", series(iterations="sampler/iterations")),
-        charts.chart("Sampler occupancy, as a share of rows", series(live="sampler/occupancy")),
+        charts.chart("Sampler occupancy, as a share", series(live="sampler/occupancy")),
         charts.chart("Gradient norm", series(norm="grad_norm")),
         charts.chart("Learning rate", series(rate="learning_rate")),
         charts.chart("Time by phase, in seconds", times),

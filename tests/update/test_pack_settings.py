@@ -38,12 +38,12 @@ def planner(folder, name):
     ],
 )
 def test_the_choice(tmp_path, name, settings, rows):
-    assert planner(tmp_path, name)(*settings.split()).rows == rows
+    assert planner(tmp_path, name)(*settings.split()).packs == rows
 
 
 def test_a_larger_chip_goes_without_remat_for_longer(tmp_path):
     plan, longer = planner(tmp_path, SMALL), "rollout.max_completion_tokens=7936"
-    assert (plan(longer).rows.remat, plan(longer, on="v6e-8").rows.remat) == (True, False)
+    assert (plan(longer).packs.remat, plan(longer, on="v6e-8").packs.remat) == (True, False)
 
 
 @pytest.mark.parametrize("name", [SMALL, LARGE])
