@@ -19,7 +19,7 @@ from jax.sharding import Mesh
 from tunix.rl.rl_cluster import ClusterConfig, RLTrainingConfig, Role
 
 import tpu_grpo
-from tpu_grpo.rewards.styles import Completion
+from tpu_grpo.rewards.keywords import Completion
 
 
 def mesh(fsdp=1, tp=1, first=0):

@@ -19,9 +19,9 @@ from tpu_grpo.episodes.environment import EnvironmentPlayer
 from tpu_grpo.episodes.session import Outcome
 from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.records import Task
-from tpu_grpo.rewards.calling import RewardCaller
-from tpu_grpo.rewards.functions import RewardFunction, load_reward
-from tpu_grpo.rewards.groups import score_groups
+from tpu_grpo.rewards.calling import RewardCaller, score_groups
+from tpu_grpo.rewards.functions import load_reward
+from tpu_grpo.rewards.keywords import RewardFunction
 from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs.metrics import group_metrics
 from tpu_grpo.tasks.preparing import ReadyTask

@@ -24,9 +24,8 @@ from tests import support
 from tpu_grpo import cli
 from tpu_grpo.errors import InputError, RunError, may_pass
 from tpu_grpo.records import Task
-from tpu_grpo.rewards.calling import RewardCaller
-from tpu_grpo.rewards.functions import RewardFunction
-from tpu_grpo.rewards.groups import count_retries
+from tpu_grpo.rewards.calling import RewardCaller, count_retries
+from tpu_grpo.rewards.keywords import RewardFunction
 from tpu_grpo.system import hosts, terminal
 from tpu_grpo.tasks.history import History, TaskHook
 

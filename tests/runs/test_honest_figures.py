@@ -12,10 +12,8 @@ from tpu_grpo import group_advantages
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.errors import RunError
 from tpu_grpo.records import Episode, Group, Task, Trajectory
-from tpu_grpo.rewards.calling import RewardCaller
-from tpu_grpo.rewards.functions import RewardFunction
-from tpu_grpo.rewards.groups import score_groups
-from tpu_grpo.rewards.styles import RunState
+from tpu_grpo.rewards.calling import RewardCaller, score_groups
+from tpu_grpo.rewards.keywords import RewardFunction, RunState
 from tpu_grpo.runs.folder import claim
 from tpu_grpo.runs.metrics import group_metrics
 from tpu_grpo.runs.pages.report import write_report

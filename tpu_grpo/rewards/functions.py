@@ -3,31 +3,19 @@
 import inspect
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 
 from tpu_grpo.config.schema import IN_PYTHON, reward_label
 from tpu_grpo.errors import InputError, classified
 from tpu_grpo.protocols import UserFunction
 from tpu_grpo.rewards.builtin import exact_match, math_answer, overlong_penalty, regex_format
 from tpu_grpo.rewards.gym_scores import reasoning_gym
-from tpu_grpo.rewards.styles import STYLES
+from tpu_grpo.rewards.keywords import STYLES, RewardFunction, parameters_of
 from tpu_grpo.system import terminal
 from tpu_grpo.system.user_code import describe_exception, load_callable
 
 _BUILT_IN: dict[str, UserFunction] = {
     each.__name__: each for each in (math_answer, exact_match, regex_format, overlong_penalty, reasoning_gym)
 }
-
-
-@dataclass(frozen=True, slots=True)
-class RewardFunction:
-    """A reward function, its weight in the total, the constant keyword arguments that it is given, and its style."""
-
-    name: str
-    function: UserFunction
-    weight: float = 1.0
-    args: Mapping[str, object] = field(default_factory=dict)
-    style: str = "text"
 
 
 def load_reward(
@@ -105,16 +93,6 @@ def _check_args(function: UserFunction, args: Collection[str], style: str, spec:
         if key in reserved or not (takes_all or key in named):
             options = ", ".join(each for each in named if each not in reserved) or "none"
             raise InputError(f"Reward {spec!r} cannot be given {key!r} in `args`. It takes: {options}.")
-
-
-def parameters_of(function: UserFunction) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The function's named parameters, and whether there is a `**kwargs`."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError as error:
-        raise InputError(f"Cannot read the parameters of {function!r}. Wrap it in a function.") from error
-    named = {each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
-    return named, any(each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def _check_pattern(pattern: object) -> None:

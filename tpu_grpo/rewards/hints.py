@@ -3,13 +3,11 @@
 import re
 from collections.abc import Collection
 
-from tpu_grpo.rewards.styles import STYLES
-
 _TEXT_AS_MESSAGES = re.compile(r"string indices must be integers|'str' object has no attribute '(get|items|keys)'")
 _MESSAGES_AS_TEXT = re.compile(r"'list' object has no attribute|expected string or bytes-like object, got 'list'")
 
 
-def for_parameters(style: str, parameters: Collection[str], missing: str) -> str:
+def for_parameters(style: str, parameters: Collection[str], missing: str, given_by_trl: Collection[str]) -> str:
     """For a function with these parameters, of which nothing fills `missing`. A sentence after a space, or nothing."""
     if style != "verl" and "solution_str" in parameters:
         return " If it is written for verl, give the reward `style: verl`."
@@ -18,7 +16,7 @@ def for_parameters(style: str, parameters: Collection[str], missing: str) -> str
     if missing == "answer" or (style, missing) == ("trl", "solution"):
         return " If another column holds the answers, name it in data.answer_column."
     is_factory = not {"prompts", "completions"}.intersection(parameters)
-    if style == "text" and (missing == "solution" or missing in STYLES["trl"].given or is_factory):
+    if style == "text" and (missing == "solution" or missing in given_by_trl or is_factory):
         return " If it is written for TRL, give the reward `style: trl`."
     return ""
 

@@ -16,7 +16,7 @@ from tpu_grpo.models.tensors import check_tensors
 from tpu_grpo.records import CONVERSATION, Task
 from tpu_grpo.rewards.builtin import alternatives
 from tpu_grpo.rewards.calling import Score
-from tpu_grpo.rewards.styles import Completion, ground_truth
+from tpu_grpo.rewards.keywords import Completion, ground_truth
 from tpu_grpo.system import terminal
 from tpu_grpo.tasks.columns import value_at
 from tpu_grpo.tasks.history import History

@@ -11,8 +11,7 @@ import jax
 from tpu_grpo.episodes.collector import Collector, GroupStream, Seed
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Group, are_equal
-from tpu_grpo.rewards.calling import RewardCaller
-from tpu_grpo.rewards.groups import score_groups
+from tpu_grpo.rewards.calling import RewardCaller, score_groups
 from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.stream import TaskStream
 

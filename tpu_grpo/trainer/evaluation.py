@@ -12,9 +12,8 @@ from tpu_grpo.config.schema import IN_PYTHON, SELF_VERIFICATION, Config, Episode
 from tpu_grpo.episodes.collector import Collector, Seed
 from tpu_grpo.protocols import Fields
 from tpu_grpo.records import ENVIRONMENT, Group, Task
-from tpu_grpo.rewards.calling import RewardCaller
+from tpu_grpo.rewards.calling import RewardCaller, score_groups
 from tpu_grpo.rewards.full_marks import pass_reward
-from tpu_grpo.rewards.groups import score_groups
 from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs import earlier_releases
 from tpu_grpo.runs.metrics import mean

@@ -20,7 +20,7 @@ from tpu_grpo.protocols import Fields, Tokenizer, UserFunction
 from tpu_grpo.records import CONVERSATION, ENVIRONMENT, Task
 from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rewards.functions import load_reward
-from tpu_grpo.rewards.styles import RunState
+from tpu_grpo.rewards.keywords import RunState
 from tpu_grpo.rollout.grammar import Grammar
 from tpu_grpo.runs import earlier_releases, storage
 from tpu_grpo.runs.earlier_releases import DATA_SET, ROW_TOOLS, TOKENIZER

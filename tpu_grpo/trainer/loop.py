@@ -10,8 +10,7 @@ import jax
 from tpu_grpo.config.schema import Config
 from tpu_grpo.episodes.collector import Collector, Seed
 from tpu_grpo.records import Group
-from tpu_grpo.rewards.calling import RewardCaller
-from tpu_grpo.rewards.groups import count_retries, score_groups
+from tpu_grpo.rewards.calling import RewardCaller, count_retries, score_groups
 from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs.checkpoints import Checkpoints, Progress
 from tpu_grpo.runs.metrics import group_metrics, sample_records
