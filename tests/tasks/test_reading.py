@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 from etils import epath
 
+from tpu_grpo.config.decoding import read_lines
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
 from tpu_grpo.tasks.reading import read_tasks, select_tasks
-from tpu_grpo.tasks.text_files import read_lines
 
 
 def user(text):

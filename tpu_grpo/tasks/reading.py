@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from etils import epath
 
+from tpu_grpo.config.decoding import read_lines
 from tpu_grpo.errors import InputError, RunError, classified, may_pass
 from tpu_grpo.records import Task
 from tpu_grpo.tasks.arrow_sources import dataset_files, dataset_rows, is_saved_dataset, parquet_rows
@@ -16,7 +17,6 @@ from tpu_grpo.tasks.gym_sets import GYM_PREFIX, gym_rows
 from tpu_grpo.tasks.json_files import json_rows
 from tpu_grpo.tasks.rows import Row, rows_to_tasks
 from tpu_grpo.tasks.tables import table_rows
-from tpu_grpo.tasks.text_files import read_lines
 
 logger = logging.getLogger(__name__)
 
