@@ -24,8 +24,8 @@ from tpu_grpo.rewards.functions import RewardFunction, load_reward
 from tpu_grpo.rewards.groups import score_groups
 from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs.metrics import group_metrics
-from tpu_grpo.tasks.preparing import ReadyTask
 from tpu_grpo.tasks.prompts import PromptBuilder
+from tpu_grpo.tasks.stream import ReadyTask
 from tpu_grpo.trainer.loading import load_inputs
 from tpu_grpo.update.packing import pack
 

@@ -22,8 +22,8 @@ from tpu_grpo.records import Task
 from tpu_grpo.rollout.requests import Request, Sampling
 from tpu_grpo.rollout.stream import Demand, Usage
 from tpu_grpo.rollout.vllm import fused
-from tpu_grpo.tasks.preparing import ReadyTask
 from tpu_grpo.tasks.prompts import PromptBuilder
+from tpu_grpo.tasks.stream import ReadyTask
 
 pytestmark = pytest.mark.full
 

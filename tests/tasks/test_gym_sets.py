@@ -26,7 +26,7 @@ def test_tasks_and_scores_are_the_librarys_own(name):
     from reasoning_gym import create_dataset
 
     entries = create_dataset(name, size=4, seed=3)
-    tasks = rows_to_tasks(gym_rows(f"reasoning-gym:{name}?size=4&seed=3"), None)
+    tasks = rows_to_tasks(gym_rows(f"reasoning-gym:{name}?size=4&seed=3"), "gym", None)
     assert [task.question for task in tasks] == [entry["question"] for entry in entries]
     for answers in ([str(entry["answer"]) for entry in entries], ["1"] * 4):
         replies = [f"<think><answer>0</answer></think>So <answer>{answer}</answer>" for answer in answers]
@@ -37,12 +37,12 @@ def test_the_librarys_entries_are_rows_as_they_are():
     from reasoning_gym import create_dataset
 
     entries = list(create_dataset("chain_sum", size=2, seed=1))
-    tasks = rows_to_tasks([("tasks, row", i, entry) for i, entry in enumerate(entries)], None)
+    tasks = rows_to_tasks([("tasks, row", i, entry) for i, entry in enumerate(entries)], "tasks", None)
     assert scores(tasks, [entries[0]["answer"], "no"]) == [1, 0]
 
 
 def test_an_answer_in_thinking_that_never_ends_is_not_paid():
-    (task,) = rows_to_tasks(gym_rows("reasoning-gym:chain_sum?size=1"), None)
+    (task,) = rows_to_tasks(gym_rows("reasoning-gym:chain_sum?size=1"), "gym", None)
     right = f"<answer>{task.columns['answer']}</answer>"
     opened = dataclasses.replace(task, columns=task.columns | {"starts_in_thinking": True})
     replies = [right, f"<think>{right}", right, f"</think>{right}"]
@@ -50,7 +50,7 @@ def test_an_answer_in_thinking_that_never_ends_is_not_paid():
 
 
 def test_a_set_is_scored_with_its_own_options():
-    (task,) = rows_to_tasks(gym_rows("reasoning-gym:puzzle24?size=1&min_value=2"), None)
+    (task,) = rows_to_tasks(gym_rows("reasoning-gym:puzzle24?size=1&min_value=2"), "gym", None)
     assert scores([task], ["1 * 2 * 3 * 4"]) < [1]
     del task.columns["gym_set"]
     assert scores([task], ["1 * 2 * 3 * 4"]) == [1]

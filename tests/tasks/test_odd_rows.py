@@ -13,10 +13,9 @@ from tpu_grpo.errors import InputError
 from tpu_grpo.models import toy
 from tpu_grpo.records import Task
 from tpu_grpo.tasks.history import History
-from tpu_grpo.tasks.preparing import TaskPreparer
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.tasks.reading import read_tasks
-from tpu_grpo.tasks.stream import TaskStream
+from tpu_grpo.tasks.stream import TaskPreparer, TaskStream
 from tpu_grpo.trainer.loading import load_inputs
 from tpu_grpo.trainer.task_split import usable_eval_tasks
 

@@ -10,8 +10,8 @@ import pytest
 from tests import tiny
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
-from tpu_grpo.tasks.columns import answer_of, tools_of, with_answers
-from tpu_grpo.tasks.prompts import PromptBuilder
+from tpu_grpo.tasks.columns import answer_of, with_answers
+from tpu_grpo.tasks.prompts import PromptBuilder, tools_of
 from tpu_grpo.tasks.reading import read_tasks
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -6,16 +6,19 @@ import subprocess
 import sys
 import threading
 
+import bs4.dammit
 import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from etils import epath
 
-from tpu_grpo.config.decoding import read_lines
+from tpu_grpo.config import decoding
+from tpu_grpo.config.schema import Data
+from tpu_grpo.config.yaml_text import parse_yaml
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
-from tpu_grpo.tasks.reading import read_tasks, select_tasks
+from tpu_grpo.tasks.reading import read_lines, read_tasks, select_tasks
 
 
 def user(text):
@@ -47,27 +50,80 @@ def read(tmp_path):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_encodings_and_line_ends(read, encoding, newline):
     files = {"a.jsonl": JSONL, "a.json": json.dumps(ROWS, indent=2), "a.csv": table(), "a.tsv": table("\t")}
     for name, text in files.items():
         assert read(name, text.replace("\n", newline).encode(encoding)) == TASKS
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize("text", ["привет мир", "请计算三加四" * 20, "∑∫√≤ x²", "😊" * 2000], ids=len)
-def test_other_scripts_need_no_byte_order_mark(read, encoding, text):
-    tasks = read("a.csv", f"prompt\n{text}\n{text}\n".encode(encoding))
+WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+SCRIPTS = ["привет мир", "请计算三加四" * 20, "∑∫√≤ x²", "😊" * 2000]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", *WIDE])
+@pytest.mark.parametrize("text", SCRIPTS, ids=len)
+def test_other_scripts(read, encoding, text):
+    mark = "" if encoding == "utf-8" else "\ufeff"
+    tasks = read("a.csv", f"{mark}问题\n{text}\n{text}\n".encode(encoding), prompt_column="问题")
     assert [task.messages for task in tasks] == [user(text)] * 2
+
+
+@pytest.mark.parametrize("encoding", WIDE)
+@pytest.mark.parametrize("text", ["plain", *SCRIPTS], ids=len)
+def test_a_wide_encoding_without_its_mark_is_named(read, encoding, text):
+    with pytest.raises(InputError, match=r"a\.csv, line 1: .*UTF-16 or UTF-32 without a byte-order mark.* as UTF-8"):
+        read("a.csv", f"prompt\n{text}\n".encode(encoding))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_an_accent_after_megabytes_of_ascii(read, caplog, encoding):
     text = "prompt\n" + ("x" * 999 + "\n") * 3000 + "café\n"
     assert read("a.csv", text.encode(encoding))[-1].messages == user("café")
-    assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")
+    assert ("(see line 3002), so it was read as Windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("size", [4, 5, 7, 23])
+def test_where_a_block_ends_changes_nothing(read, monkeypatch, caplog, encoding, size):
+    monkeypatch.setattr(decoding, "_BLOCK_BYTES", size)
+    text = table().replace("\n", "\r\n") + "thé,3\r\n"
+    assert read("a.csv", text.encode(encoding)) == [*TASKS, Task("2", user("thé"), {"answer": "3"})]
+    assert len(caplog.records) == (encoding == "cp1252")
+    with pytest.raises(InputError, match="line 6: found a NUL"):
+        read("a.csv", (text + "a\0,4").encode(encoding))
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        ("prompt\nok\nпривет\n".encode("cp1251"), 3),
+        ("prompt\ncafé\n".encode("mac-roman"), 2),
+        ("prompt\ncafé\n".encode() + "thé\n".encode("cp1252"), 3),
+    ],
+)
+def test_what_may_be_misread_as_windows_1252_is_warned_of(read, caplog, content, line):
+    read("a.csv", content)
+    assert f"a.csv is not UTF-8 (see line {line})" in caplog.text
+
+
+@pytest.mark.parametrize("guess", [None, "cp1251"])
+@pytest.mark.parametrize("title", ["", '<?xml version="1.0" encoding="koi8-r"?>\n', '<meta charset="koi8-r">\n'])
+def test_neither_a_declaration_nor_an_installed_detector_has_a_say(read, monkeypatch, guess, title):
+    monkeypatch.setattr(bs4.dammit, "_chardet_dammit", lambda _: guess)
+    for encoding in ("utf-8", "cp1252"):
+        assert read("a.csv", (title + table()).encode(encoding)) == TASKS
+    with pytest.raises(InputError, match=f"line {2 + bool(title)}: not valid UTF-8 or Windows-1252 text"):
+        read("a.csv", f"{title}prompt\n".encode() + b"\x81")
+
+
+def test_configs_are_decoded_as_data_is(caplog):
+    assert parse_yaml("a: café\r\nb: |\r\n  last".encode("cp1252"), "mine.yaml") == {"a": "café", "b": "last"}
+    assert "mine.yaml is not UTF-8" in caplog.text
+    with pytest.raises(InputError, match=r"mine\.yaml, line 1: .*without a byte-order mark"):
+        parse_yaml("a: b".encode("utf-16-le"), "mine.yaml")
+    with pytest.raises(InputError, match=r"mine\.yaml ends with Ctrl-Z"):
+        parse_yaml(b"a: b\r\n\x1a", "mine.yaml")
 
 
 def test_text_in_a_bucket(monkeypatch):
@@ -75,7 +131,7 @@ def test_text_in_a_bucket(monkeypatch):
     monkeypatch.setattr(bucket, "store", {})
     monkeypatch.setattr(fsspec, "filesystem", {"gs": bucket}.get)
     bucket.pipe("gs://bucket/a.csv.gz", gzip.compress("prompt\r\ncafé".encode("utf-16")))
-    assert list(read_lines(epath.Path("gs://bucket/a.csv.gz"))) == ["prompt\n", "café\n"]
+    assert list(read_lines(epath.Path("gs://bucket/a.csv.gz"))) == ["prompt\n", "café"]
 
 
 SAME_TASKS = {
@@ -95,11 +151,9 @@ SAME_TASKS = {
     "index.csv": ',question,answer\n0,"Café: 3, 4?",007\n1,"Say ""hi"";\nstop",1.50',
     "blank-lines.jsonl": "\n" + JSONL.replace("\n", "\n \n"),
     "key-case.jsonl": JSONL.replace("question", "Question").replace("answer", "Answer "),
-    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "list.jsonl": json.dumps(ROWS),
     "lines.json": JSONL,
     "odd[1]::name*.jsonl": JSONL,
-    "ctrl-z.jsonl": JSONL + "\x1a",
     "packed.jsonl.gz": gzip.compress(JSONL.encode(), mtime=0),
 }
 
@@ -123,17 +177,22 @@ FAULTS = {
     "blank.csv": ("prompt,answer\n ,1\n", "line 2: 'prompt' is empty"),
     "header-only.csv": ("prompt,answer\n", "has no rows"),
     "workbook.csv": (b"PK\x03\x04\0\0", "Excel"),
-    "russian.csv": ("prompt\nok\nпривет\n".encode("cp1251"), "line 3: .* UTF-8"),
-    "mac.csv": ("prompt\ncafé\n".encode("mac-roman"), "line 2: .* UTF-8"),
-    "mixed.csv": ("prompt\ncafé\n".encode() + "thé\n".encode("cp1252"), "line 3: not valid UTF-8"),
+    "ctrl-z.jsonl": (JSONL + "\x1a", "ends with Ctrl-Z.* Remove it"),
+    "ctrl-z.csv": (table() + "\x1a", "ends with Ctrl-Z.* Remove it"),
+    "indented.jsonl": (
+        "\n".join(json.dumps(row, indent=2) for row in ROWS),
+        "line 5: .*pretty-printed.* one object a line",
+    ),
+    "marked.csv": ("prompt\ncafé\n".encode("utf-8-sig") + "thé\n".encode("cp1252"), "line 3: not valid UTF-8"),
     "nul.csv": ("prompt\na\0b\n", "line 2: found a NUL"),
     "nul-at-end.csv": ("prompt\nabc\0\n", "line 2: found a NUL"),
-    "half-a-letter.csv": ("prompt\na\nbc".encode("utf-16-le")[:-1], "line 3: not valid UTF-16-LE"),
+    "half-a-letter.csv": ("\ufeffprompt\na\nbc".encode("utf-16-le")[:-1], "line 3: not valid UTF-16LE"),
+    "only-a-mark.jsonl": ("\ufeff", "has no rows"),
     "empty.jsonl": ("", "has no rows"),
     "cut.jsonl": ('{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}\n', "line 3: not valid JSON"),
-    "cut.json": ('[\n{"prompt": "a"},\n', "line 2: the list has no closing"),
+    "cut.json": ('[\n{"prompt": "a"},\n', "not valid JSON .* of line 2.* complete"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "complete"),
-    "strings.json": ('[\n{"prompt": "a"},\n"b"]', "line 3: found 'b'"),
+    "strings.json": ('[\n{"prompt": "a"},\n"b"]', "item 2: found 'b'"),
     "twice.jsonl": ('{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' appears twice"),
     "number.jsonl": (jsonl({"prompt": 5}), "line 1: 'prompt' is 5"),
     "ids.jsonl": (jsonl({"id": 7, "prompt": "a"}, {"id": "7", "prompt": "b"}), "line 2: id '7' .* line 1"),
@@ -265,17 +324,21 @@ def test_a_hub_that_is_down_is_worth_a_retry(tmp_path, status, error):
 NAMED = [Task("7", user("a"), {"name": "seven"}), Task("8", user("b"), {"name": "7"}), Task("9", user("c"))]
 
 
+def select(task_ids):
+    return select_tasks(NAMED, Data(path="tasks.jsonl", task_ids=task_ids).task_ids)
+
+
 @pytest.mark.parametrize("task_ids", [[7], ["7"], {7}, ("7",), range(7, 8), ["seven"], "seven", [7, "seven"]])
 def test_select_by_id_or_name(task_ids):
-    assert select_tasks(NAMED, task_ids) == NAMED[:1]
+    assert select(task_ids) == NAMED[:1]
 
 
 def test_selection_keeps_the_order_of_the_data_and_refuses_unknown_ids():
-    assert [task.id for task in select_tasks(NAMED, [9, "seven"])] == ["7", "9"]
+    assert [task.id for task in select([9, "seven"])] == ["7", "9"]
     with pytest.raises(InputError, match="id or name '70', 'None'"):
-        select_tasks(NAMED, [7, 70, "None"])
-    with pytest.raises(InputError, match="is empty"):
-        select_tasks(NAMED, [])
+        select([7, 70, "None"])
+    with pytest.raises(ValueError, match="at least 1 item"):
+        select([])
 
 
 def test_importing_the_package_loads_no_heavy_library():
@@ -284,12 +347,6 @@ def test_importing_the_package_loads_no_heavy_library():
         "print({'jax', 'torch', 'datasets', 'pyarrow', 'sympy', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_a_header_in_another_script_needs_no_byte_order_mark(read, encoding):
-    (task,) = read("a.csv", "问题\nпривет мир\n".encode(encoding), prompt_column="问题")
-    assert task.question == "привет мир"
 
 
 @pytest.mark.parametrize("name", ["file:a.csv", "data:a.csv"])

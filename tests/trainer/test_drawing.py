@@ -19,9 +19,8 @@ from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rewards.functions import RewardFunction
 from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.history import History, TaskHook
-from tpu_grpo.tasks.preparing import TaskPreparer
 from tpu_grpo.tasks.prompts import PromptBuilder
-from tpu_grpo.tasks.stream import TaskStream
+from tpu_grpo.tasks.stream import TaskPreparer, TaskStream
 from tpu_grpo.trainer.drawing import Drawing
 
 PROMPTS = PromptBuilder(tokenizer(PLAIN))

@@ -13,8 +13,8 @@ from tpu_grpo.runs.log_lines import EvaluationLine
 from tpu_grpo.runs.metrics import mean
 from tpu_grpo.runs.statistics import Evaluation
 from tpu_grpo.tasks.history import TaskHook, self_verification
-from tpu_grpo.tasks.preparing import TaskPreparer
 from tpu_grpo.tasks.prompts import PromptBuilder
+from tpu_grpo.tasks.stream import TaskPreparer
 from tpu_grpo.trainer.evaluation import Evaluator
 from tpu_grpo.trainer.loading import load_inputs
 

@@ -13,10 +13,9 @@ from etils import epath
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from tpu_grpo.agents.capture import Capture, CaptureError
-from tpu_grpo.config.decoding import read_lines
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Episode, Trajectory
-from tpu_grpo.tasks.json_files import json_rows
+from tpu_grpo.tasks.reading import json_rows, read_lines
 
 logger = logging.getLogger(__name__)
 

@@ -1,11 +1,13 @@
 """The YAML that configs are written in. It refuses what YAML would quietly read as something else."""
 
+import io
 import json
 import re
 from typing import Any, ClassVar
 
 import yaml
 
+from tpu_grpo.config.decoding import text_lines
 from tpu_grpo.config.yaml_size import MAX_BYTES, check_size
 from tpu_grpo.errors import InputError
 
@@ -73,20 +75,20 @@ def parse_yaml(content: bytes | str, source: str) -> Any:
     """The values in a YAML text. `source` names it in errors."""
     if len(content) > MAX_BYTES:
         raise InputError(f"{source} is larger than the limit of {MAX_BYTES >> 20} MiB for YAML.")
+    text = content if isinstance(content, str) else "".join(text_lines(io.BytesIO(content), source))
     try:
-        check_size(yaml.parse(content, _Loader))
-        return yaml.load(content, _Loader)
+        check_size(yaml.parse(text, _Loader))
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         message = f"{source}{line} is not valid YAML: {error.problem}."
-        text = content.decode(errors="ignore") if isinstance(content, bytes) else content
         if "\N{NO-BREAK SPACE}" in text:
             message += " It holds a no-break space, which YAML does not count as a space."
         if "${env:" in text:
             message += " Inside { } or [ ], put '${env:NAME}' in quotes."
         raise InputError(message) from None
     except yaml.YAMLError as error:
-        raise InputError(f"{source} is not readable text; save it as UTF-8. {str(error).splitlines()[0]}") from None
+        raise InputError(f"{source} holds a control character; remove it. {str(error).splitlines()[0]}") from None
     except (ValueError, LookupError, TypeError) as error:  # PyYAML converts `!!float x`, or 5,000 digits, unchecked
         raise InputError(f"{source} is not valid YAML: a value does not suit its type ({error!s:.100}).") from None
 

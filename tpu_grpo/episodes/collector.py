@@ -17,8 +17,8 @@ from tpu_grpo.rollout.grammar import Grammar
 from tpu_grpo.rollout.requests import CanEnd, Request, Sample, Sampling
 from tpu_grpo.rollout.stream import Demand, Engine
 from tpu_grpo.system import terminal
-from tpu_grpo.tasks.preparing import ReadyTask
 from tpu_grpo.tasks.prompts import PromptBuilder
+from tpu_grpo.tasks.stream import ReadyTask
 
 type Seed = tuple[int, ...]
 

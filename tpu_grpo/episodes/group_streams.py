@@ -10,7 +10,7 @@ from tpu_grpo.records import Episode, Group
 from tpu_grpo.rollout.requests import Request, Sample
 from tpu_grpo.rollout.stream import Stream
 from tpu_grpo.system import hosts
-from tpu_grpo.tasks.preparing import ReadyTask
+from tpu_grpo.tasks.stream import ReadyTask
 
 
 class GroupStream(abc.ABC):

@@ -8,7 +8,7 @@ from typing import Any
 
 from tpu_grpo.episodes.session import EpisodeFailed
 from tpu_grpo.records import Message
-from tpu_grpo.tasks.messages import ROLES
+from tpu_grpo.tasks.rows import ROLES
 
 _TEXT_KEYS = ("prompts", "question")  # where Tunix's agents look for an observation's text
 _MESSAGE_KEYS = {"role", "content", "name", "tool_call_id", "tool_calls"}

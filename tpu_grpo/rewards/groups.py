@@ -11,7 +11,7 @@ from tpu_grpo.rewards.builtin import STARTS_IN_THINKING
 from tpu_grpo.rewards.calling import RewardCaller, Score
 from tpu_grpo.rewards.styles import Completion
 from tpu_grpo.system import hosts
-from tpu_grpo.tasks.prefills import prefill
+from tpu_grpo.tasks.rows import prefill
 from tpu_grpo.tasks.thinking import leaves_thinking_open
 
 

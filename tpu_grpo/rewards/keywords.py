@@ -10,8 +10,7 @@ from tpu_grpo.rewards import hints, styles
 from tpu_grpo.rewards.functions import RewardFunction, parameters_of
 from tpu_grpo.rewards.styles import FROM_THE_ANSWER, RewardBatch, RunState, Source, Style
 from tpu_grpo.system import terminal
-from tpu_grpo.tasks.columns import ANSWER, has_answers, is_blank
-from tpu_grpo.tasks.names import column_key
+from tpu_grpo.tasks.columns import ANSWER, column_key, has_answers, is_blank
 
 
 class Keywords:

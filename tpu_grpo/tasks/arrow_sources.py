@@ -1,21 +1,23 @@
 """The rows of Parquet files and of data sets that the `datasets` library loads."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from etils import epath
 
 from tpu_grpo.errors import InputError, RunError, may_pass
-from tpu_grpo.tasks.messages import image_refusal
-from tpu_grpo.tasks.rows import Row
+from tpu_grpo.tasks.rows import PlacedRow, image_refusal
+
+if TYPE_CHECKING:  # slow to import
+    import datasets
 
 _BATCH_ROWS = 4096
 
 
-def parquet_rows(path: epath.Path) -> Iterator[Row]:
+def parquet_rows(path: epath.Path) -> Iterator[PlacedRow]:
     """The rows of one Parquet file, read a batch at a time."""
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -49,7 +51,7 @@ def is_saved_dataset(folder: str) -> bool:
     return any(Path(folder, marker).exists() for marker in ("dataset_dict.json", "state.json"))
 
 
-def dataset_rows(name: str, split: str, subset: str | None) -> Iterator[Row]:
+def dataset_rows(name: str, split: str, subset: str | None) -> Iterator[PlacedRow]:
     """The rows of one split of a Hub data set or a local folder, with the types that `datasets` gives them."""
     import datasets
 
@@ -63,7 +65,7 @@ def dataset_rows(name: str, split: str, subset: str | None) -> Iterator[Row]:
     yield from loaded_rows(dataset, f"{name} ({split})")
 
 
-def loaded_rows(dataset: Any, name: str) -> Iterator[Row]:
+def loaded_rows(dataset: "datasets.Dataset", name: str) -> Iterator[PlacedRow]:
     """The rows of a `datasets.Dataset`, as plain Python values."""
     for column, feature in dataset.features.items():
         if "Image(" in repr(feature):
@@ -76,7 +78,7 @@ def loaded_rows(dataset: Any, name: str) -> Iterator[Row]:
             yield source, number, dict(zip(columns, values, strict=True))
 
 
-def _choose_split(splits: dict[Any, Any], split: str, name: str) -> Any:
+def _choose_split[T](splits: Mapping[str, T], split: str, name: str) -> T:
     if split not in splits:
         raise InputError(f"{name} has no split {split!r}. Set data.split to one of: {', '.join(map(str, splits))}.")
     return splits[split]

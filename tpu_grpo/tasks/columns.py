@@ -1,20 +1,44 @@
-"""The columns that mean something to the trainer, wherever a data set keeps them: a task's answer and its tools."""
+"""Finding a column: how names are compared, which may hold the prompt, and where a data set keeps its answers."""
 
 import ast
 import json
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Iterable, Mapping, Sequence
 
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
-from tpu_grpo.tasks.names import column_key
 
 ANSWER = "answer"
 VERL_ANSWER = "reward_model.ground_truth"
+ID_COLUMNS = ("id", "task_id")
+CHAT_COLUMNS = ("conversations", "messages")
+_USUAL_PROMPTS = ("prompt", "question")
+_OTHER_PROMPTS = ("problem", *CHAT_COLUMNS)
 
 
-def value_at(columns: Mapping[str, Any], path: str) -> Any:
+def column_key(name: str) -> str:
+    """The form in which names are compared, so that `Task ID` matches `task_id`."""
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def prompt_keys(prompt_column: str | None) -> list[tuple[str, ...]]:
+    """The columns that may hold the prompt, as `column_key` writes them, in ranks.
+
+    Where the data has a column of one rank, those of the later ranks are ordinary columns.
+    """
+    return [_USUAL_PROMPTS, _OTHER_PROMPTS] if prompt_column is None else [(column_key(prompt_column),)]
+
+
+def missing_prompt(prompt_column: str | None, found: Iterable[str]) -> str:
+    """The message for data that has the columns `found` and no prompt column."""
+    wanted = "'prompt' or 'question'" if prompt_column is None else repr(prompt_column)
+    others = f", nor one of {', '.join(_OTHER_PROMPTS)}" if prompt_column is None else ""
+    names = ", ".join(repr(name[:40]) for name in list(found)[:20]) or "nothing"
+    return f"no {wanted} column{others}; found {names}. Set data.prompt_column to the column that holds the prompt."
+
+
+def value_at(columns: Mapping[str, object], path: str) -> object:
     """The value under a name, or under a dotted path into mappings and lists. None if there is none."""
     if path in columns:
         return columns[path]
@@ -28,7 +52,7 @@ def value_at(columns: Mapping[str, Any], path: str) -> Any:
     return value_at(inner, rest) if isinstance(inner, Mapping) else None
 
 
-def unpacked(value: Any) -> Any:
+def unpacked(value: object) -> object:
     """The mapping or list that a table's cell holds, as JSON or as pandas writes it. Any other value as it is."""
     if not isinstance(value, str) or not value.lstrip().startswith(("{", "[")):
         return value
@@ -40,14 +64,19 @@ def unpacked(value: Any) -> Any:
     return value
 
 
-def is_blank(value: Any) -> bool:
+def is_blank(value: object) -> bool:
     """Whether a cell is empty, as JSON, pandas or a CSV file gives one."""
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def answer_of(task: Task) -> Any:
+def id_text(value: object) -> str:
+    """An id or a flag as text. Data frames hold 7 as 7.0 in a column with gaps."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
+def answer_of(task: Task) -> object:
     """The `answer` column, or where that is blank the ground truth of verl's layout, if there is one.
 
     The latter is looked up and not copied into the task, since stored runs know their data by its columns.
@@ -74,37 +103,8 @@ def with_answers(tasks: Sequence[Task], path: str) -> list[Task]:
     return [Task(task.id, task.messages, task.columns | {ANSWER: answer}) for task, answer in pairs]
 
 
-def has_tools_column(task: Task) -> bool:
-    """Whether anything is in the task's `tools` column."""
-    tools = unpacked(task.columns.get("tools"))
-    return isinstance(tools, str | list | tuple | dict) and bool(tools)
-
-
-def tools_of(task: Task) -> list[dict[str, Any]]:
-    """The function schemas in the `tools` column. Empty if it holds anything else, such as a list of words."""
-    stored = task.columns.get("tools")
-    tools = unpacked(stored)
-    if not isinstance(tools, list | tuple) or not all(map(_is_schema, tools)):
-        return []
-    # Arrow gives each schema the keys of all the others, as nulls. Text has been spared that.
-    return list(tools) if isinstance(stored, str) else list(map(_without_nulls, tools))
-
-
-def _paths(columns: Mapping[str, Any]) -> list[str]:
+def _paths(columns: Mapping[str, object]) -> list[str]:
     paths = []
     for name, value in columns.items():
         paths += [f"{name}.{key}" for key in value] if isinstance(value, dict) else [name]
     return paths
-
-
-def _is_schema(tool: Any) -> bool:
-    function = (tool.get("function") or tool) if isinstance(tool, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        return False
-    return function is not tool or any(key in function for key in ("description", "parameters", "input_schema"))
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -4,25 +4,29 @@ import difflib
 import functools
 import urllib.parse
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import yaml
 
 from tpu_grpo.errors import InputError
+from tpu_grpo.tasks.rows import PlacedRow
+
+if TYPE_CHECKING:  # optional
+    from reasoning_gym.dataset import ProceduralDataset
 
 GYM_PREFIX = "reasoning-gym:"
 """Starts a `data.path` or `eval.path` that names such a set."""
 
 
-def gym_rows(path: str) -> Iterator[tuple[str, int, dict[str, Any]]]:
-    """Each entry as a row, after its source and position. `gym_set` says which set made it, for the reward."""
+def gym_rows(path: str) -> Iterator[PlacedRow]:
+    """Each entry as a row. `gym_set` says which set made it, for the reward."""
     entries = gym_set(path)
     for index in range(len(entries)):
         yield f"{path}, entry", index, entries[index] | {"gym_set": path}
 
 
 @functools.cache
-def gym_set(path: str) -> Any:
+def gym_set(path: str) -> "ProceduralDataset":
     """The library's own data set. Its seed is 0 unless the path gives one, so that a run can resume."""
     try:
         from reasoning_gym.factory import DATASETS, create_dataset

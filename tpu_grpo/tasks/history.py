@@ -13,6 +13,7 @@ from typing import Any
 from tpu_grpo.errors import InputError, classified
 from tpu_grpo.records import Group, Task
 from tpu_grpo.system.user_code import describe_exception
+from tpu_grpo.tasks.columns import ANSWER, id_text
 
 TRUE_REWARD = "true_reward"
 """The column that makes a task a verification."""
@@ -51,7 +52,7 @@ class History:
     ) -> PastRollout | None:
         """A rollout that passes `where`, of a task whose id is not excluded, or None. It stays in the history."""
         ids = [exclude] if isinstance(exclude, str) or not isinstance(exclude, Iterable) else exclude
-        excluded = {_plain(each) for each in ids if each is not None}
+        excluded = {id_text(each) for each in ids if each is not None}
         allowed = [rollout for rollout in self._rollouts if rollout.task_id not in excluded]
         if where:
             allowed = list(filter(where, allowed))
@@ -67,7 +68,7 @@ class History:
             if episode.reward is not None
         )
 
-    def saved(self) -> list[tuple[Any, ...]]:
+    def saved(self) -> list[tuple[str, str, str, float]]:
         """The rollouts as plain values for a checkpoint, which the constructor takes back."""
         return [(r.task_id, r.prompt, r.completion, r.reward) for r in self._rollouts]
 
@@ -90,7 +91,7 @@ def self_verification(
         raise ValueError(f"balanced must be true or false, not {balanced!r}")
     if "{completion}" not in template:
         raise ValueError("the template must hold {completion}")
-    if _plain(task.columns.get("self_verify")).lower() not in ("true", "yes", "1", "1.0"):
+    if id_text(task.columns.get("self_verify")).lower() not in ("true", "yes", "1", "1.0"):
         return task
     exclude = task.columns.get("exclude")
     if isinstance(exclude, str):  # a list in a CSV cell
@@ -107,14 +108,14 @@ def self_verification(
     text = re.sub(r"\{(prompt|completion)\}", lambda match: getattr(past, match[1]), template)
     question = {"role": "user", "content": text}
     verdict = str(right if past.reward >= pass_reward else wrong)
-    columns = {TRUE_REWARD: past.reward, PASS_REWARD: pass_reward, "answer": verdict}
+    columns = {TRUE_REWARD: past.reward, PASS_REWARD: pass_reward, ANSWER: verdict}
     return Task(task.id, [*(m for m in task.messages if m["role"] == "system"), question], task.columns | columns)
 
 
 class TaskHook:
     """Calls `function(task, history, rng, **args)` on a copy of each drawn task."""
 
-    def __init__(self, function: Callable[..., Any], args: Mapping[str, Any]) -> None:
+    def __init__(self, function: Callable[..., object], args: Mapping[str, object]) -> None:
         self._function, self._args = function, args
         try:
             inspect.signature(function).bind(None, None, None, **args)
@@ -130,8 +131,7 @@ class TaskHook:
         except Exception as error:  # The user's code.
             cause = describe_exception(error, self._function)
             raise classified(error, f"data.task_hook failed on task {task.id!r}: it raised {cause}.") from error
-        messages = built.messages if isinstance(built, Task) else None
-        if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
+        if not isinstance(built, Task) or not _are_messages(built.messages):
             raise InputError(
                 f"data.task_hook returned {built!r:.80} for task {task.id!r}. "
                 "It must return a Task whose messages each have a role and text content."
@@ -139,10 +139,7 @@ class TaskHook:
         return dataclasses.replace(built, id=str(built.id))
 
 
-def _plain(value: Any) -> str:
-    """A table's column with gaps holds 7 as 7.0."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-
-
-def _is_message(message: Any) -> bool:
-    return isinstance(message, dict) and "role" in message and isinstance(message.get("content"), str)
+def _are_messages(messages: object) -> bool:
+    if not isinstance(messages, list) or not messages:
+        return False
+    return all(isinstance(each, dict) and "role" in each and isinstance(each.get("content"), str) for each in messages)

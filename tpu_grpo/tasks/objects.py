@@ -3,27 +3,25 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
 from tpu_grpo.tasks.arrow_sources import loaded_rows
-from tpu_grpo.tasks.rows import Row, checked_tasks, rows_to_tasks
+from tpu_grpo.tasks.rows import PlacedRow, checked_tasks, rows_to_tasks
 
 _WHAT_TO_GIVE = "Give a datasets.Dataset, a list of rows such as {'prompt': '...'}, or a list of Task."
 
 
-def tasks_from(given: Any, name: str, prompt_column: str | None = None) -> list[Task]:
+def tasks_from(given: object, name: str, prompt_column: str | None = None) -> list[Task]:
     """The tasks in `given`, under the rules for a file's rows. Errors call it `name`."""
     items = _items(given, name)
-    if not items:
-        raise InputError(f"{name} has no rows. Add at least one row with a prompt.")
-    if all(isinstance(item, Task) for item in items):
-        return checked_tasks(items, f"{name}, item")
-    return rows_to_tasks(_rows(items, f"{name}, row"), prompt_column)
+    tasks = [item for item in items if isinstance(item, Task)]
+    if tasks and len(tasks) == len(items):
+        return checked_tasks(tasks, f"{name}, item")
+    return rows_to_tasks(_rows(items, f"{name}, row"), name, prompt_column)
 
 
-def _items(given: Any, name: str) -> list[Any]:
+def _items(given: object, name: str) -> list[object]:
     datasets = sys.modules.get("datasets")  # slow to import, and whoever holds a Dataset has done so
     if datasets and isinstance(given, datasets.DatasetDict | datasets.IterableDatasetDict):
         raise InputError(f"{name} has the splits {', '.join(map(str, given))}. Give one of them.")
@@ -38,7 +36,7 @@ def _items(given: Any, name: str) -> list[Any]:
     return list(given)
 
 
-def _rows(items: Iterable[Any], source: str) -> Iterator[Row]:
+def _rows(items: Iterable[object], source: str) -> Iterator[PlacedRow]:
     for number, item in enumerate(items, start=1):
         if not isinstance(item, Mapping):
             raise InputError(f"{source} {number}: found {item!r:.60} where a row should be. {_WHAT_TO_GIVE}")
@@ -47,6 +45,6 @@ def _rows(items: Iterable[Any], source: str) -> Iterator[Row]:
         yield source, number, {key: _plain(value) for key, value in item.items()}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """A data frame's rows hold NumPy's numbers and arrays where a file has plain numbers and lists."""
     return value.tolist() if hasattr(value, "tolist") else value

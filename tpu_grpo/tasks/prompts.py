@@ -5,13 +5,13 @@ import functools
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from tpu_grpo.errors import InputError
+from tpu_grpo.protocols import Tokenizer
 from tpu_grpo.records import Message, Task
 from tpu_grpo.system import terminal
-from tpu_grpo.tasks.columns import has_tools_column, tools_of
-from tpu_grpo.tasks.prefills import prefill
+from tpu_grpo.tasks.columns import unpacked
+from tpu_grpo.tasks.rows import prefill
 from tpu_grpo.tasks.thinking import ends_by_opening
 
 logger = logging.getLogger(__name__)
@@ -46,9 +46,9 @@ class PromptBuilder:
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: Tokenizer,
         system_prompt: str | None = None,
-        template_kwargs: Mapping[str, Any] | None = None,
+        template_kwargs: Mapping[str, object] | None = None,
         vocab_size: int | None = None,
         *,
         chat_template: bool = True,
@@ -72,7 +72,7 @@ class PromptBuilder:
         for key in sorted(self._template_kwargs.keys() - {"chat_template"}):
             if not re.search(rf"\b{re.escape(key)}\b", self._template):
                 logger.warning("data.template_kwargs sets %r, which the model's chat template does not use.", key)
-        self._bos = tokenizer.bos_token if not self._template and _adds_bos(tokenizer) else ""
+        self._bos = (tokenizer.bos_token or "") if not self._template and _adds_bos(tokenizer) else ""
 
     def messages(self, task: Task) -> list[Message]:
         """A copy of the task's messages, after the system prompt unless the task has its own."""
@@ -81,12 +81,12 @@ class PromptBuilder:
             messages.insert(0, {"role": "system", "content": self._system_prompt})
         return messages
 
-    def tools(self, task: Task) -> list[dict[str, Any]]:
+    def tools(self, task: Task) -> list[dict[str, object]]:
         """The task's own tools, if the chat template is to show them."""
         return tools_of(task) if self._row_tools and "tools" in self._template else []
 
     def render(
-        self, messages: Sequence[Message], tools: Sequence[Any] | None = None, *, prefilled: bool = False
+        self, messages: Sequence[Message], tools: Sequence[object] | None = None, *, prefilled: bool = False
     ) -> str:
         """The text that the model continues, special tokens included. It opens a reply, unless one is `prefilled`."""
         if not self._template:
@@ -123,7 +123,7 @@ class PromptBuilder:
                     f"again. The first is task {templated[0].id!r}. To keep them as they are, set "
                     "data.chat_template=false."
                 )
-        unseen = [task for task in tasks if has_tools_column(task) and not self.tools(task)]
+        unseen = [task for task in tasks if _has_tools_column(task) and not self.tools(task)]
         if unseen and self._row_tools:
             reason = "no chat template that shows tools is in use"
             if not tools_of(unseen[0]):
@@ -209,7 +209,38 @@ class PromptBuilder:
         return ids
 
 
-def _adds_bos(tokenizer: Any) -> bool:
+def tools_of(task: Task) -> list[dict[str, object]]:
+    """The function schemas in the `tools` column. Empty if it holds anything else, such as a list of words."""
+    stored = task.columns.get("tools")
+    tools = unpacked(stored)
+    if not isinstance(tools, list | tuple) or not all(map(_is_schema, tools)):
+        return []
+    # Arrow gives each schema the keys of all the others, as nulls. Text has been spared that.
+    return list(tools) if isinstance(stored, str) else list(map(_without_nulls, tools))
+
+
+def _has_tools_column(task: Task) -> bool:
+    tools = unpacked(task.columns.get("tools"))
+    return isinstance(tools, str | list | tuple | dict) and bool(tools)
+
+
+def _is_schema(tool: object) -> bool:
+    function = (tool.get("function") or tool) if isinstance(tool, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        return False
+    return function is not tool or any(key in function for key in ("description", "parameters", "input_schema"))
+
+
+def _without_nulls(schema: dict[str, object]) -> dict[str, object]:
+    def inner(value: object) -> object:
+        if isinstance(value, list):
+            return list(map(inner, value))
+        return _without_nulls(value) if isinstance(value, dict) else value
+
+    return {key: inner(value) for key, value in schema.items() if value is not None}
+
+
+def _adds_bos(tokenizer: Tokenizer) -> bool:
     # Asked by trial: `add_bos_token` does not reflect a post-processor stored in tokenizer.json.
     added = tokenizer.encode("a", add_special_tokens=True)
     plain = tokenizer.encode("a", add_special_tokens=False)

@@ -1,21 +1,24 @@
-"""Reading the tasks of a file, a data set folder or a Hub data set, and choosing among them."""
+"""Reading the tasks that `data.path` names, and choosing among them. JSON is read here, other formats beside it."""
 
 import difflib
+import itertools
+import json
 import logging
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
+import fsspec
 from etils import epath
 
-from tpu_grpo.config.decoding import read_lines
+from tpu_grpo.config.decoding import text_lines
+from tpu_grpo.config.limits import TOO_DEEP
 from tpu_grpo.errors import InputError, RunError, classified, may_pass
 from tpu_grpo.records import Task
 from tpu_grpo.tasks.arrow_sources import dataset_files, dataset_rows, is_saved_dataset, parquet_rows
 from tpu_grpo.tasks.gym_sets import GYM_PREFIX, gym_rows
-from tpu_grpo.tasks.json_files import json_rows
-from tpu_grpo.tasks.rows import Row, rows_to_tasks
+from tpu_grpo.tasks.rows import PlacedRow, Row, rows_to_tasks
 from tpu_grpo.tasks.tables import table_rows
 
 logger = logging.getLogger(__name__)
@@ -41,24 +44,17 @@ def read_tasks(
     if not name.strip():
         raise InputError("data.path is empty. Set it to a data file or to the id of a Hub data set.")
     try:
-        tasks = rows_to_tasks(_rows(name, prompt_column, split, subset), prompt_column)
+        return rows_to_tasks(_rows(name, prompt_column, split, subset), name, prompt_column)
     except Exception as error:
         unreadable = isinstance(error, _UNREADABLE) or may_pass(error)
         if isinstance(error, InputError | RunError) or not unreadable:
             raise
         raise classified(error, f"Cannot read {name}: {error}. Check that it is complete and readable.") from error
-    if not tasks:
-        raise InputError(f"{name} has no rows. Add at least one row with a prompt.")
-    return tasks
 
 
-def select_tasks(tasks: Sequence[Task], task_ids: Iterable[int | str]) -> list[Task]:
+def select_tasks(tasks: Sequence[Task], task_ids: Sequence[str]) -> list[Task]:
     """The tasks with these ids or names, in the data set's order. An id takes precedence over a name."""
-    if isinstance(task_ids, str | int):  # A lone string would otherwise be taken letter by letter.
-        task_ids = [task_ids]
-    wanted = {str(each).strip() for each in task_ids}
-    if not wanted:
-        raise InputError("data.task_ids is empty. List at least one id, or remove it to use every task.")
+    wanted = {each.strip() for each in task_ids}
     ids = wanted.intersection(task.id for task in tasks)
     names = wanted - ids
     selected = [task for task in tasks if task.id in ids or _task_name(task) in names]
@@ -72,12 +68,76 @@ def select_tasks(tasks: Sequence[Task], task_ids: Iterable[int | str]) -> list[T
     return selected
 
 
+def read_lines(path: epath.Path) -> Iterator[str]:
+    """The lines of a text file, which may be gzipped."""
+    # Not `fsspec.open`, which gives a meaning to * and :: in a file's name.
+    name = str(path) if "://" in str(path) else os.path.abspath(path)
+    protocol, _ = fsspec.core.split_protocol(name)
+    compression = "gzip" if path.suffix.lower() == ".gz" else None
+    with fsspec.core.OpenFile(fsspec.filesystem(protocol), name, "rb", compression) as file:
+        yield from text_lines(file, str(path))
+
+
+def json_rows(lines: Iterator[str], name: str) -> Iterator[PlacedRow]:
+    """Objects, one a line or in one list. The content decides which, since the extensions get mixed up."""
+    source = f"{name}, line"
+    for number, line in enumerate(lines, start=1):
+        if not line.strip():
+            continue
+        try:
+            value = _parse_json(line.strip(), source, number)
+        except InputError:  # The value may go on in the next lines.
+            value = _parse_json("".join(itertools.chain([line], lines)), source, number)
+        if isinstance(value, list):
+            items = f"{name}, item" if number == 1 else f"{source} {number}, item"
+            for position, item in enumerate(value, start=1):
+                yield _placed(items, position, item)
+        else:
+            yield _placed(source, number, value)
+
+
+def _parse_json(text: str, source: str, first_line: int) -> object:
+    try:
+        return json.loads(text, object_pairs_hook=_unique_keys)
+    except json.JSONDecodeError as error:
+        line = first_line + text.count("\n", 0, min(error.pos, len(text.rstrip())))
+        if error.msg == "Extra data":
+            raise InputError(
+                f"{source} {line}: more follows the end of a JSON value, as when pretty-printed objects are run "
+                "together. Write one object a line with nothing after it, as `jq -c .` does, or put all in one list."
+            ) from None
+        # A row that lacks its closing brace is noticed only where the next one starts, so both lines are named.
+        fault = f"{error.msg.removesuffix(' at')} at column {error.colno} of line {line}"
+        raise InputError(f"{source} {first_line}: not valid JSON ({fault}). Correct or complete it.") from None
+    except RecursionError:
+        raise InputError(f"{source} {first_line}: {TOO_DEEP}. Flatten that row.") from None
+    except ValueError as error:
+        raise InputError(f"{source} {first_line}: {error}. Correct that row.") from None
+
+
+def _unique_keys(pairs: list[tuple[str, object]]) -> Row:
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"the key {max(keys, key=keys.count)!r} appears twice in {row!r:.60}")
+    return row
+
+
+def _placed(source: str, number: int, value: object) -> PlacedRow:
+    if not isinstance(value, dict):
+        raise InputError(
+            f"{source} {number}: found {value!r:.60} where a row should be. "
+            'Write each row as an object, such as {"prompt": "..."}.'
+        )
+    return source, number, value
+
+
 def _task_name(task: Task) -> str | None:
     name = task.columns.get("name")
     return None if name is None else str(name).strip()
 
 
-def _rows(name: str, prompt_column: str | None, split: str, subset: str | None) -> Iterator[Row]:
+def _rows(name: str, prompt_column: str | None, split: str, subset: str | None) -> Iterator[PlacedRow]:
     path = epath.Path(name)
     if name.startswith(GYM_PREFIX):
         yield from gym_rows(name)
@@ -91,7 +151,7 @@ def _rows(name: str, prompt_column: str | None, split: str, subset: str | None) 
         yield from dataset_rows(name, split, subset)
     else:
         files = dataset_files(name, split, subset)
-        if _all_readable(files):
+        if all(_suffix(file) in _SUFFIXES for file in files):
             _warn_of_guess(path, files, split)
             # `datasets` would guess the types in CSV and JSON files, and turn 007 into 7.
             for file in files:
@@ -112,11 +172,7 @@ def _suffix(name: str) -> str:
     return os.path.splitext(name.lower().removesuffix(".gz"))[1]
 
 
-def _all_readable(files: list[str]) -> bool:
-    return all(_suffix(file) in _SUFFIXES for file in files)
-
-
-def _file_rows(path: epath.Path, prompt_column: str | None) -> Iterator[Row]:
+def _file_rows(path: epath.Path, prompt_column: str | None) -> Iterator[PlacedRow]:
     suffix = _suffix(path.name)
     if suffix in _JSON_SUFFIXES:
         return json_rows(read_lines(path), str(path))

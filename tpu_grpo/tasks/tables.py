@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tpu_grpo.errors import InputError
-from tpu_grpo.tasks.names import column_key, missing_prompt, prompt_keys
-from tpu_grpo.tasks.rows import Row
+from tpu_grpo.tasks.columns import column_key, missing_prompt, prompt_keys
+from tpu_grpo.tasks.rows import PlacedRow, Row
 
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
@@ -27,7 +27,7 @@ class _Header:
     padded: bool  # Typed with a space after every delimiter, which is then no part of the values.
 
 
-def table_rows(lines: Iterator[str], name: str, delimiter: str, prompt_column: str | None) -> Iterator[Row]:
+def table_rows(lines: Iterator[str], name: str, delimiter: str, prompt_column: str | None) -> Iterator[PlacedRow]:
     """The rows under the header, by lower-case column name. `delimiter` is only the first guess: the header decides."""
     source = f"{name}, line"
     # The default of 128 KiB a cell is less than a long prompt, and the module has no per-reader setting.
@@ -99,7 +99,7 @@ def _split(number: int, line: str, delimiter: str, wanted: tuple[str, ...]) -> _
     return _Header(number, delimiter, names, prompts, len(names) - names.count(""), padded)
 
 
-def _row(header: _Header, cells: list[str], where: str) -> dict[str, str]:
+def _row(header: _Header, cells: list[str], where: str) -> Row:
     pairs = list(itertools.zip_longest(header.names, cells))
     missing = any(name and cell is None for name, cell in pairs)
     # An unnamed first column is a data frame's index; any other is a cell that slipped.

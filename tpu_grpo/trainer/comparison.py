@@ -10,7 +10,7 @@ from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.runs.statistics import Evaluation
 from tpu_grpo.runs.verdicts import verdict
 from tpu_grpo.system import terminal
-from tpu_grpo.tasks.preparing import ReadyTask
+from tpu_grpo.tasks.stream import ReadyTask
 from tpu_grpo.trainer.assembly import base_weights, build_parts
 from tpu_grpo.trainer.evaluation import Evaluator
 from tpu_grpo.trainer.loading import Inputs

@@ -21,7 +21,7 @@ from tpu_grpo.runs.storage import Log
 from tpu_grpo.runs.verdicts import verdict
 from tpu_grpo.system import hosts, redaction, terminal
 from tpu_grpo.tasks.history import History
-from tpu_grpo.tasks.preparing import ReadyTask, TaskPreparer
+from tpu_grpo.tasks.stream import ReadyTask, TaskPreparer
 from tpu_grpo.trainer import verification
 from tpu_grpo.trainer.task_split import fingerprint
 

@@ -25,11 +25,10 @@ from tpu_grpo.runs import storage
 from tpu_grpo.runs.folder import TOKENIZER, RunFolder
 from tpu_grpo.system import credentials, redaction, terminal
 from tpu_grpo.system.user_code import load_callable
-from tpu_grpo.tasks.columns import tools_of
 from tpu_grpo.tasks.history import TRUE_REWARD, History, TaskHook, self_verification
-from tpu_grpo.tasks.prefills import prefill
-from tpu_grpo.tasks.preparing import TaskPreparer
-from tpu_grpo.tasks.prompts import PromptBuilder
+from tpu_grpo.tasks.prompts import PromptBuilder, tools_of
+from tpu_grpo.tasks.rows import prefill
+from tpu_grpo.tasks.stream import TaskPreparer
 from tpu_grpo.trainer import cautions, players
 from tpu_grpo.trainer.supplied import Supplied
 from tpu_grpo.trainer.task_split import DATA_SET, fingerprint, read_data

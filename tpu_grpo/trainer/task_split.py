@@ -12,12 +12,11 @@ from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.system import terminal
-from tpu_grpo.tasks.columns import ANSWER, answer_of, value_at, with_answers
+from tpu_grpo.tasks.columns import ANSWER, ID_COLUMNS, answer_of, value_at, with_answers
 from tpu_grpo.tasks.objects import tasks_from
-from tpu_grpo.tasks.prefills import refuse_whole_answer
-from tpu_grpo.tasks.preparing import ReadyTask, TaskPreparer
 from tpu_grpo.tasks.reading import read_tasks, select_tasks
-from tpu_grpo.tasks.rows import ID_COLUMNS
+from tpu_grpo.tasks.rows import refuse_whole_answer
+from tpu_grpo.tasks.stream import ReadyTask, TaskPreparer
 from tpu_grpo.trainer.supplied import Supplied
 
 DATA_SET = "data set"

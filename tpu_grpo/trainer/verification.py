@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from tpu_grpo.records import Group, Task
 from tpu_grpo.system import terminal
 from tpu_grpo.tasks.history import PASS_REWARD, TRUE_REWARD, History, TaskHook
-from tpu_grpo.tasks.preparing import ReadyTask, TaskPreparer
+from tpu_grpo.tasks.stream import ReadyTask, TaskPreparer
 
 type Verdicts = dict[str, list[bool]]
 """Whether each verdict on a task's rollouts was correct, under `right` or `wrong` for the kind of rollout."""
