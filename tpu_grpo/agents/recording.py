@@ -16,8 +16,7 @@ from tpu_grpo.agents.capture import Capture, CaptureError
 from tpu_grpo.errors import InputError
 from tpu_grpo.protocols import Fields
 from tpu_grpo.records import Episode, Trajectory
-from tpu_grpo.tasks.json_files import json_rows
-from tpu_grpo.tasks.text_files import read_lines
+from tpu_grpo.tasks.reading import json_rows, read_lines
 
 logger = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from tpu_grpo.rewards.keywords import STYLES, Completion, Keywords, RewardBatch,
 from tpu_grpo.system import hosts, terminal
 from tpu_grpo.system.time_limit import EventLoop, TimeLimitReached, call_within
 from tpu_grpo.system.user_code import describe_exception
-from tpu_grpo.tasks.prefills import prefill
+from tpu_grpo.tasks.rows import prefill
 from tpu_grpo.tasks.thinking import leaves_thinking_open
 
 type _Samples = Sequence[Completion]

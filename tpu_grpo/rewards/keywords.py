@@ -19,9 +19,8 @@ from tpu_grpo.rewards import hints
 from tpu_grpo.rewards.builtin import alternatives
 from tpu_grpo.rewards.final_answers import WORD
 from tpu_grpo.system import terminal
-from tpu_grpo.tasks.columns import ANSWER, VERL_ANSWER, answer_of, has_answers, is_blank, unpacked, value_at
+from tpu_grpo.tasks.columns import ANSWER, VERL_ANSWER, answer_of, column_key, has_answers, is_blank, unpacked, value_at
 from tpu_grpo.tasks.history import TRUE_REWARD
-from tpu_grpo.tasks.names import column_key
 from tpu_grpo.tasks.prompts import PromptBuilder
 
 _MATH_MARK = regex.compile(r"(?<!\\)\$|\\boxed|\\[(\[]")  # but not the dollar sign, \$

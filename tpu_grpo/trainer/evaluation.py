@@ -22,7 +22,7 @@ from tpu_grpo.runs.storage import Log
 from tpu_grpo.runs.verdicts import verdict
 from tpu_grpo.system import hosts, redaction, terminal
 from tpu_grpo.tasks.history import PASS_REWARD, TRUE_REWARD, History, TaskHook
-from tpu_grpo.tasks.preparing import ReadyTask, TaskPreparer
+from tpu_grpo.tasks.stream import ReadyTask, TaskPreparer
 from tpu_grpo.trainer.task_split import fingerprint
 
 _EVALUATION = 1  # keeps evaluation's random streams apart from training's

@@ -27,8 +27,7 @@ from tpu_grpo.runs.verdicts import verdict
 from tpu_grpo.system import devices, extras, guest, hosts, quiet, terminal
 from tpu_grpo.system.signals import StopSignals
 from tpu_grpo.tasks.history import History
-from tpu_grpo.tasks.preparing import ReadyTask
-from tpu_grpo.tasks.stream import TaskStream
+from tpu_grpo.tasks.stream import ReadyTask, TaskStream
 from tpu_grpo.trainer import task_split
 from tpu_grpo.trainer.arguments import read_arguments
 from tpu_grpo.trainer.evaluation import EvaluationSchedule, Evaluator

@@ -28,11 +28,10 @@ from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.system import credentials, terminal
 from tpu_grpo.system.time_limit import EventLoop, TimeLimitReached, call_within
 from tpu_grpo.system.user_code import describe_exception, load_callable
-from tpu_grpo.tasks.columns import tools_of
 from tpu_grpo.tasks.history import TRUE_REWARD, History, TaskHook, self_verification
-from tpu_grpo.tasks.prefills import prefill
-from tpu_grpo.tasks.preparing import TaskPreparer
-from tpu_grpo.tasks.prompts import PromptBuilder
+from tpu_grpo.tasks.prompts import PromptBuilder, tools_of
+from tpu_grpo.tasks.rows import prefill
+from tpu_grpo.tasks.stream import TaskPreparer
 from tpu_grpo.trainer import cautions
 from tpu_grpo.trainer.arguments import Supplied
 from tpu_grpo.trainer.task_split import fingerprint, read_data
