@@ -26,7 +26,7 @@ from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.stream import TaskStream
 from tpu_grpo.trainer.assembly import build_parts, collector
 from tpu_grpo.trainer.loading import load_inputs
-from tpu_grpo.trainer.loop import Drawing, Drawn
+from tpu_grpo.trainer.loop import Drawn, draw_groups
 
 BATCH = 32
 """Groups an optimiser step."""
@@ -189,9 +189,9 @@ class Bench:
         tasks = TaskStream(self._tasks, inputs.preparer, 0, False, History(1), 0)
         reward = RewardFunction("scripted", lambda equal: [0 if same else i % 2 for i, same in enumerate(equal)])
         sampler = collector(inputs, WithLengths(engine, lengths))
-        drawing = Drawing(inputs.config, tasks, sampler, RewardCaller([reward], None))
+        rewards = RewardCaller([reward], None)
         for step in itertools.count():
-            yield drawing.scored_groups((step,), Stopwatch())
+            yield draw_groups(inputs.config, tasks, sampler, rewards, (step,), Stopwatch())
 
 
 def _mean(steps: list[Drawn], metric: str) -> float:

@@ -21,7 +21,7 @@ from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.history import History, TaskHook
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.tasks.stream import TaskPreparer, TaskStream
-from tpu_grpo.trainer.loop import Drawing
+from tpu_grpo.trainer.loop import draw_groups
 
 PROMPTS = PromptBuilder(tokenizer(PLAIN))
 
@@ -47,8 +47,8 @@ def make(differs, *settings, reward=split, rate=None, env=None, hook=None, long=
     collector = Collector(
         engine, PROMPTS, config.rollout, config.episode, player=player, grammar=None, has_reward_functions=True
     )
-    drawing = Drawing(config, stream, collector, RewardCaller([RewardFunction("r", reward), *more], None))
-    return lambda step=1: drawing.scored_groups((step,), Stopwatch()), engine, stream
+    rewards = RewardCaller([RewardFunction("r", reward), *more], None)
+    return lambda step=1: draw_groups(config, stream, collector, rewards, (step,), Stopwatch()), engine, stream
 
 
 def ids(groups):

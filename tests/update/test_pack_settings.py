@@ -6,7 +6,7 @@ import pytest
 
 from tests.deploy.shapes import shaped
 from tpu_grpo.config.loading import load_config, override
-from tpu_grpo.deploy.estimate import estimate
+from tpu_grpo.deploy.plan import estimate
 from tpu_grpo.system.hardware import GIB, find_slice
 from tpu_grpo.trainer.loading import configured_model
 

@@ -22,11 +22,11 @@ def run(arguments: argparse.Namespace) -> None:
     config, target = config_words.read(arguments.words), find_slice(arguments.slice)
     if config.model.maxtext:
         raise InputError("plan knows the memory of our own models only. Remove model.maxtext for a rough guide.")
-    from tpu_grpo.deploy import estimate, plan
+    from tpu_grpo.deploy import plan
     from tpu_grpo.trainer.loading import configured_model
 
     architecture, _ = configured_model(config)
-    memory = estimate.estimate(config, architecture, target)
+    memory = plan.estimate(config, architecture, target)
     if arguments.quick:
         terminal.say("These figures are arithmetic, which the TPU compiler has not checked.")
     elif not extras.has_libtpu():

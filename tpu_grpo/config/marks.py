@@ -1,26 +1,29 @@
-"""Finds the settings that the schema marks as holding paths, code or secrets, and moves their paths. Imports no JAX."""
+"""What follows from the schema's marks: where a config's paths lead, and where it may hold secrets. Imports no JAX."""
 
 import os
 import re
 import typing
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic.fields import FieldInfo
 
 from tpu_grpo.config.schema import Config, Holds, Section
+from tpu_grpo.errors import InputError
 from tpu_grpo.protocols import Fields
+from tpu_grpo.system import credentials
 
 FILE_FUNCTION = re.compile(r"(.+\.py)(:\w+)", re.DOTALL)
 """Code in a file, as `file.py:name`."""
 
 
 class Marked(NamedTuple):
-    """A marked setting that has a value, which is `section[name]`."""
+    """A marked setting that has a value. To change that, set `section[name]`."""
 
     key: str
     holds: Holds
+    value: Any
     section: Fields
     name: str
 
@@ -42,7 +45,7 @@ def marked(values: object, section: type[Section] = Config, prefix: str = "") ->
             if inner:
                 yield from marked(values.get(name), inner, f"{prefix}{name}.")
             elif holds and values.get(name) is not None:
-                yield Marked(prefix + name, holds[0], values, name)
+                yield Marked(prefix + name, holds[0], values[name], values, name)
 
 
 def resolve_paths(values: Fields, base: Path) -> None:
@@ -56,8 +59,7 @@ def resolve_paths(values: Fields, base: Path) -> None:
         found = FILE_FUNCTION.fullmatch(value) if isinstance(value, str) else None
         return f"{path(found[1])}{found[2]}" if found else value
 
-    for _, holds, section, name in marked(values):
-        value = section[name]
+    for _, holds, value, section, name in marked(values):
         if holds in (Holds.DATA, Holds.MODEL) and value != "toy":
             section[name] = path(value)
         elif Holds.CODE in holds:
@@ -78,5 +80,27 @@ def drop_folders(values: Fields) -> None:
             return os.path.basename(value)
         return value
 
-    for _, _, section, name in marked(values):
-        section[name] = short(section[name])
+    for each in marked(values):
+        each.section[each.name] = short(each.value)
+
+
+def settings_for_secrets(config: Config) -> dict[str, object]:
+    """By dotted key, the settings that may say `${env:NAME}`."""
+    return {each.key: each.value for each in marked(config.model_dump()) if Holds.SECRETS in each.holds}
+
+
+def written_credentials(config: Config) -> dict[str, str]:
+    """The key of each credential that the config writes out, by its text."""
+    found = credentials.literals(settings_for_secrets(config))
+    return {text: key for key, text, is_plain in found if is_plain}
+
+
+def refuse_credentials(config: Config, stored: Config | None = None) -> None:
+    """Raises InputError for any, but for those that the `stored` config of a run has already."""
+    known = written_credentials(stored) if stored else {}
+    keys = list(dict.fromkeys(key for text, key in written_credentials(config).items() if text not in known))
+    if keys:
+        raise InputError(
+            f"A credential is written out in {', '.join(keys)}, and the config is stored and shown. Put it in an "
+            "environment variable, and write ${env:NAME} in its place, in single quotes on a command line."
+        )

@@ -14,12 +14,12 @@ from tpu_grpo.config.schema import Config, Holds
 from tpu_grpo.deploy import local_imports
 from tpu_grpo.errors import InputError
 from tpu_grpo.tasks.gym_sets import GYM_PREFIX
+from tpu_grpo.tasks.reading import HUB_ID
 
 MAX_BYTES = 1 << 20
 """Of all the values of one ConfigMap."""
 
 _MODULE_FUNCTION = re.compile(r"([\w.]+):[^\W\d]\w*")
-_HUB_ID = re.compile(r"\w[\w.-]*/(?!.*\.[A-Za-z]+$)[\w.-]+")
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class _Finder:
             self._check_model(key, value)
             return None
         if Holds.ARGUMENTS in holds:
-            return self._add_argument(key, value, Holds.CODE in holds and node is setting.section[setting.name])
+            return self._add_argument(key, value, Holds.CODE in holds and node is setting.value)
         if Holds.COMMAND in holds:
             return self._add_word(key, node, int(place))
         return self._add_code(key, value) if Holds.CODE in holds else self._add_data(key, value)
@@ -141,7 +141,7 @@ class _Finder:
             return self._add_path(value), ""
         if value.startswith(GYM_PREFIX):
             self._absent[key] = "the package reasoning-gym"
-        elif "://" not in value and not _HUB_ID.fullmatch(value):
+        elif "://" not in value and not HUB_ID.fullmatch(value):
             self._not_here(key, value)
         return None
 

@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from tpu_grpo.config.schema import IN_PYTHON, Config
-from tpu_grpo.config.secrets import refuse_credentials, settings_for_secrets
+from tpu_grpo.config.marks import marked, refuse_credentials, settings_for_secrets
+from tpu_grpo.config.schema import IN_PYTHON, Config, Holds
 from tpu_grpo.deploy.bundle import make_bundle
 from tpu_grpo.deploy.manifests import needs_pathways, to_yaml, training_manifests
 from tpu_grpo.deploy.pods import Manifest, Target
 from tpu_grpo.errors import InputError
 from tpu_grpo.system import credentials
+from tpu_grpo.tasks.columns import credentials_in_columns
 from tpu_grpo.tasks.reading import read_tasks
-from tpu_grpo.trainer.task_split import credentials_in_columns
 
 _ANNOTATION_BYTES = 256 << 10
 
@@ -64,9 +64,7 @@ def prepare_launch(config: Config, target: Target, include: Sequence[str]) -> La
 
 
 def _check_nothing_lives_in_python(config: Config) -> None:
-    sources = {"data.path": config.data.path, "eval.path": config.eval.path or ""}
-    sources |= {f"rewards.{index}.function": item.function for index, item in enumerate(config.rewards)}
-    keys = [key for key, source in sources.items() if source.startswith(IN_PYTHON)]
+    keys = [each.key for each in marked(config.model_dump()) if str(each.value).startswith(IN_PYTHON)]
     if keys:
         raise InputError(
             f"This run's {' and '.join(keys)} lived only in the Python program that started it, which a pod does not "
@@ -75,12 +73,10 @@ def _check_nothing_lives_in_python(config: Config) -> None:
 
 
 def _check_no_credentials_travel(config: Config, target: Target) -> None:
-    for key, path in (("data.path", config.data.path), ("eval.path", config.eval.path)):
-        if (
-            not path
-            or not os.path.exists(path)
-            or (target.volume and PurePosixPath(path).is_relative_to(target.volume))
-        ):
+    for each in marked(config.model_dump()):
+        path = each.value
+        on_volume = target.volume and PurePosixPath(str(path)).is_relative_to(target.volume)
+        if each.holds is not Holds.DATA or not os.path.exists(path) or on_volume:
             continue
         try:
             columns = credentials_in_columns(read_tasks(path, prompt_column=config.data.prompt_column))
@@ -88,7 +84,7 @@ def _check_no_credentials_travel(config: Config, target: Target) -> None:
             continue
         if columns:
             raise InputError(
-                f"{key} has credentials in its column {next(iter(columns))!r}, and a local file travels in the "
+                f"{each.key} has credentials in its column {next(iter(columns))!r}, and a local file travels in the "
                 "manifest. Remove that column and use ${env:NAME} in the config, or keep the data in a bucket."
             )
 

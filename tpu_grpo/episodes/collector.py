@@ -7,8 +7,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from tpu_grpo.config.schema import Episodes, Rollout
-from tpu_grpo.episodes.driver import Driver
-from tpu_grpo.episodes.live import Call, LiveEpisode
+from tpu_grpo.episodes.driver import Call, Driver, LiveEpisode
 from tpu_grpo.episodes.session import Player
 from tpu_grpo.episodes.stop_strings import StopStrings
 from tpu_grpo.episodes.transcript import Limits
@@ -212,8 +211,8 @@ class _PlayedGroups(GroupStream):
         return self._request(call.prompt, call.max_tokens, (*place, call.turn), call.episode, call.stop)
 
     def _poll(self) -> tuple[list[Call], dict[int, Episode]]:
-        news = self._driver.poll(wait=not self._samples.pending)
-        return news.calls, {live.number: self._episode(live) for live in news.ended}
+        calls, ended = self._driver.poll(wait=not self._samples.pending)
+        return calls, {live.number: self._episode(live) for live in ended}
 
     def _episode(self, live: LiveEpisode) -> Episode:
         transcript, messages, outcome = live.session.transcript, tuple(live.session.messages), live.outcome

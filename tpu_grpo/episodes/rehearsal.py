@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tpu_grpo.episodes.driver import play_all
-from tpu_grpo.episodes.live import Call
+from tpu_grpo.episodes.driver import Call, play_all
 from tpu_grpo.episodes.session import Player
 from tpu_grpo.episodes.transcript import Limits
 from tpu_grpo.records import Task

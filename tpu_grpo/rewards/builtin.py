@@ -1,11 +1,13 @@
 """The reward functions that a config can name without writing any code."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tpu_grpo.errors import InputError
 from tpu_grpo.rewards.equality import same_value
 from tpu_grpo.rewards.final_answers import last_value, marked_answer, plain_text
+from tpu_grpo.tasks import gym_sets
 from tpu_grpo.tasks.columns import is_blank
 from tpu_grpo.tasks.thinking import after_thinking, missing_opening
 
@@ -51,6 +53,26 @@ def overlong_penalty(completion_ids: Sequence[Sequence[int]], limit: int, buffer
     return [max(min((limit - buffer - len(ids)) / buffer, 0.0), -1.0) for ids in completion_ids]
 
 
+def reasoning_gym(
+    prompts: Sequence[str],
+    completions: Sequence[str],
+    answer: Sequence[object],
+    metadata: Sequence[object],
+    gym_set: Sequence[str | None] | None = None,
+    starts_in_thinking: Sequence[bool | None] | None = None,
+) -> list[float]:
+    """reasoning-gym's score of the last `<answer>` after any thinking, or with no such tag, of all that text."""
+    paths = gym_set or [None] * len(completions)
+    opened = starts_in_thinking or [False] * len(completions)
+    replies = map(after_thinking, completions, map(bool, opened))
+    scores = []
+    for question, reply, wanted, details, path in zip(prompts, replies, answer, metadata, paths, strict=True):
+        entries = gym_sets.gym_set(path or _default_path(details))
+        entry = {"question": question, "answer": wanted, "metadata": details}
+        scores.append(float(entries.score_answer(_given_answer(reply), entry)))
+    return scores
+
+
 def alternatives(answer: object) -> list[object]:
     """The values that a row's answer accepts: itself, or those of its list. Missing and blank ones are left out."""
     if isinstance(answer, list | tuple):
@@ -77,3 +99,17 @@ def _is_right(question: str, completion: str, answer: str) -> bool:
     question, completion, answer = map(plain_text, (str(question), completion, after_thinking(answer)))
     attempt = marked_answer(completion)
     return same_value(marked_answer(answer) or answer, last_value(completion) if attempt is None else attempt, question)
+
+
+def _default_path(metadata: object) -> str:
+    """A row that came another way names only its set, whose default options then score it."""
+    if not isinstance(metadata, Mapping) or not metadata.get("source_dataset"):
+        raise InputError(f"a row's `metadata` is {metadata!r:.60}, and reasoning-gym's own has a `source_dataset`")
+    return gym_sets.GYM_PREFIX + metadata["source_dataset"]
+
+
+def _given_answer(reply: str) -> str:
+    from reasoning_gym.utils import extract_answer
+
+    tagged = extract_answer(reply)
+    return reply if tagged is None else tagged

@@ -7,8 +7,7 @@ from collections.abc import Collection, Mapping
 from tpu_grpo.config.schema import IN_PYTHON, reward_label
 from tpu_grpo.errors import InputError, classified
 from tpu_grpo.protocols import UserFunction
-from tpu_grpo.rewards.builtin import exact_match, math_answer, overlong_penalty, regex_format
-from tpu_grpo.rewards.gym_scores import reasoning_gym
+from tpu_grpo.rewards.builtin import exact_match, math_answer, overlong_penalty, reasoning_gym, regex_format
 from tpu_grpo.rewards.keywords import STYLES, RewardFunction, parameters_of
 from tpu_grpo.system import terminal
 from tpu_grpo.system.user_code import describe_exception, load_callable

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from etils import epath
 
+from tpu_grpo.config.marks import refuse_credentials, written_credentials
 from tpu_grpo.config.schema import Config
-from tpu_grpo.config.secrets import refuse_credentials, written_credentials
 from tpu_grpo.protocols import Fields
 from tpu_grpo.records import ENVIRONMENT
 from tpu_grpo.runs import storage

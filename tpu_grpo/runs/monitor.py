@@ -8,12 +8,14 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
 from tpu_grpo.config.schema import Config
 from tpu_grpo.protocols import Fields
 from tpu_grpo.runs.dashboards import Dashboards
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.runs.metrics import Metrics, diagnose
-from tpu_grpo.runs.progress import ProgressBar
 from tpu_grpo.runs.statistics import Evaluation
 from tpu_grpo.system import terminal
 
@@ -32,7 +34,7 @@ class Monitor(contextlib.ExitStack):
         self._dashboards = self.enter_context(Dashboards(config, folder, step))
         self._seconds: collections.deque[float] = collections.deque(maxlen=10)
         self._warned: dict[str, int] = {}
-        self._bar = ProgressBar(step, config.train.steps)
+        self._bar = _ProgressBar(step, config.train.steps)
 
     def __enter__(self) -> Self:
         self.enter_context(self._bar)
@@ -94,3 +96,39 @@ class Monitor(contextlib.ExitStack):
             terminal.say(evaluation.describe())
             means = {f"eval/{name}": estimate.mean for name, estimate in evaluation.estimates().items()}
             self._dashboards.log(evaluation.step, means | {"eval/unscored": evaluation.unscored})
+
+
+class _ProgressBar:
+    """A bar on a terminal or in a notebook, and otherwise a line a step. `done` steps of the `total` came before."""
+
+    def __init__(self, done: int, total: int) -> None:
+        columns = (
+            TextColumn("step"),
+            MofNCompleteColumn(),
+            BarColumn(),
+            TextColumn("{task.description}", markup=False),
+        )
+        self._bar, self._total = Progress(*columns, console=terminal.console), total
+        self._task = self._bar.add_task("compiling", total=total, completed=done)
+        self._cell_output = None
+
+    def __enter__(self) -> Self:
+        if Console().is_jupyter:  # rich's own live display needs ipywidgets there
+            from IPython.display import display
+
+            self._cell_output = display(self._bar.make_tasks_table(self._bar.tasks), display_id=True)
+        elif terminal.console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def show(self, step: int, status: str) -> None:
+        """Says that this step is done."""
+        self._bar.update(self._task, completed=step, description=status)
+        if self._cell_output:
+            self._cell_output.update(self._bar.make_tasks_table(self._bar.tasks))
+        elif not self._bar.live.is_started:
+            terminal.say(f"step {step}/{self._total}  {status}")

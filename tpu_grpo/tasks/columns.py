@@ -1,4 +1,4 @@
-"""Finding a column: how names are compared, which may hold the prompt, and where a data set keeps its answers."""
+"""Finding a column: how names are compared, which may hold the prompt, and which hold answers or credentials."""
 
 import ast
 import json
@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
+from tpu_grpo.system import credentials
 
 ANSWER = "answer"
 VERL_ANSWER = "reward_model.ground_truth"
@@ -15,6 +16,7 @@ ID_COLUMNS = ("id", "task_id")
 CHAT_COLUMNS = ("conversations", "messages")
 _USUAL_PROMPTS = ("prompt", "question")
 _OTHER_PROMPTS = ("problem", *CHAT_COLUMNS)
+_ROWS_TRIED = 100  # in a column whose name does not tell whether it holds a credential
 
 
 def column_key(name: str) -> str:
@@ -101,6 +103,24 @@ def with_answers(tasks: Sequence[Task], path: str) -> list[Task]:
         raise InputError(f"data.answer_column: no row has a value at {path!r}. The first row has {found}.")
     pairs = zip(tasks, answers, strict=True)
     return [Task(task.id, task.messages, task.columns | {ANSWER: answer}) for task, answer in pairs]
+
+
+def credentials_in_columns(tasks: Sequence[Task]) -> dict[str, set[str]]:
+    """The credentials of each column that is named for one, or that repeats a few which the first row shows."""
+
+    def of(task: Task, column: str) -> list[str]:
+        found = credentials.literals(task.columns.get(column), column)
+        return [text for _, text, is_plain in found if is_plain and len(text) >= credentials.SHORTEST]
+
+    found = {}
+    for name in set().union(*(task.columns for task in tasks)) - {"secret"}:  # that is what a game's player must guess
+        is_sure = credentials.is_credentials_name(name)
+        if is_sure or any(credentials.looks_random(text) for text in of(tasks[0], name)):
+            texts = {text for task in tasks[: None if is_sure else _ROWS_TRIED] for text in of(task, name)}
+            # Ids and hashes look random too, but they differ from row to row.
+            if texts and (is_sure or len(texts) <= min(len(tasks), _ROWS_TRIED) / 2):
+                found[name] = texts
+    return dict(sorted(found.items()))
 
 
 def _paths(columns: Mapping[str, object]) -> list[str]:

@@ -29,7 +29,7 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
 _SUFFIXES = (*_JSON_SUFFIXES, *_DELIMITERS, ".parquet")
 # `owner/name`, unless the name ends in something like a file extension.
-_HUB_ID = re.compile(r"\w[\w.-]*/(?!.*\.[A-Za-z]+$)[\w.-]+")
+HUB_ID = re.compile(r"\w[\w.-]*/(?!.*\.[A-Za-z]+$)[\w.-]+")
 
 
 def read_tasks(
@@ -142,7 +142,7 @@ def _rows(name: str, prompt_column: str | None, split: str, subset: str | None) 
     if name.startswith(GYM_PREFIX):
         yield from gym_rows(name)
     elif not path.exists():
-        if not _HUB_ID.fullmatch(name) or path.parent.exists():
+        if not HUB_ID.fullmatch(name) or path.parent.exists():
             raise InputError(_no_such_file(path))
         yield from dataset_rows(name, split, subset)
     elif not path.is_dir():

@@ -84,11 +84,14 @@ class Search:
             if more:
                 stream.add(tasks.draw(more, seed))
             stream.cancel_from(self._drawn)
-            batch = self._take_finished()
+            batch, self._finished = dict(sorted(self._finished.items())), {}
+            self._scoring = set(batch)
             if batch:
                 scored = score_groups(rewards, list(batch.values()), _meanwhile(sample, watch))
                 self._record(dict(zip(batch, scored, strict=True)))
-                collector.check(self._first_batch())  # a broken environment must not be tried up to the cap
+                first = [self._scored[number] for number in range(self._wanted) if number in self._scored]
+                if len(first) == self._wanted:  # a broken environment must not be tried up to the cap
+                    collector.check(first)
             else:
                 sample(threading.Event())
         rate = len(self._kept) / self._drawn  # each step counts half as much as the one after it
@@ -117,14 +120,8 @@ class Search:
         all_finished = len(self._scored) + len(unscored) == self._drawn
         return 2 * len(self._finished) >= self._wanted or all_finished or self._is_decided(hoped=unscored)
 
-    def _take_finished(self) -> dict[int, Group]:
-        """The groups to score now, in draw order."""
-        taken, self._finished = dict(sorted(self._finished.items())), {}
-        self._scoring = set(taken)
-        return taken
-
     def _record(self, scored: Mapping[int, Group]) -> None:
-        """Takes those groups back with their rewards, and drops every draw after a full batch."""
+        """Takes groups back with their rewards, and drops every draw after a full batch."""
         self._scoring = set()
         self._scored |= scored
         self._kept.update(number for number, group in scored.items() if _is_kept(group, self._deciding_reward))
@@ -133,11 +130,6 @@ class Search:
             self._drawn = max(self._kept) + 1
             self._scored = {number: group for number, group in self._scored.items() if number < self._drawn}
             self._finished = {number: group for number, group in self._finished.items() if number < self._drawn}
-
-    def _first_batch(self) -> list[Group]:
-        """The first `wanted` groups once all of them are scored, and none until then."""
-        first = [self._scored[number] for number in range(self._wanted) if number in self._scored]
-        return first if len(first) == self._wanted else []
 
     def _is_decided(self, hoped: Collection[int]) -> bool:
         """Whether the search needs no other group, supposing that the `hoped` ones are all kept."""

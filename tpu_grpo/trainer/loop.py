@@ -34,12 +34,11 @@ def run_steps(
     evaluations: EvaluationSchedule,
 ) -> None:
     """Each step is: tasks -> episodes -> rewards -> (draw more) -> advantages -> pack -> update -> sync weights."""
-    drawing = Drawing(config, stream, parts.collector, parts.rewards)
     monitor.evaluated(evaluations.run_if_due(supervisor.steps_done))
     for step in range(supervisor.steps_done + 1, config.train.steps + 1):
         watch, seed = Stopwatch(), (config.run.seed, _TRAINING, step)
         parts.rewards.at_step(step - 1, config.train.steps)
-        drawn = drawing.scored_groups(seed, watch)
+        drawn = draw_groups(config, stream, parts.collector, parts.rewards, seed, watch)
         groups = drawn.to_train
         parts.cluster.release_rollout_for_training()
         with watch("update"):
@@ -68,38 +67,30 @@ class Drawn:
     metrics: dict[str, float]
 
 
-@dataclass(frozen=True)
-class Drawing:
+def draw_groups(
+    config: Config, tasks: TaskStream, collector: Collector, rewards: RewardCaller, seed: Seed, watch: Stopwatch
+) -> Drawn:
     """The first half of a step: tasks -> episodes -> rewards, and with dynamic sampling, more tasks."""
-
-    config: Config
-    tasks: TaskStream
-    collector: Collector
-    rewards: RewardCaller
-
-    def scored_groups(self, seed: Seed, watch: Stopwatch) -> Drawn:
-        """Samples and scores the groups of the step that `seed` stands for."""
-        config, tasks, rewards = self.config, self.tasks, self.rewards
-        rl, wanted, sampling = config.rl, config.train.prompts_per_step, Sampling(config.rollout.temperature)
-        with watch("sample"), self.collector.stream(config.most_draws, rl.num_generations, sampling, seed) as stream:
-            if rl.dynamic_sampling:
-                search = Search(wanted, config.most_draws, tasks.keep_rate, rl.dynamic_sampling_reward)
-                groups = search.run(tasks, stream, self.collector, rewards, seed, watch)
-            else:
-                stream.add(tasks.draw(wanted, seed))
-                groups = stream.drain()
-        self.collector.check(groups)
+    rl, wanted, sampling = config.rl, config.train.prompts_per_step, Sampling(config.rollout.temperature)
+    with watch("sample"), collector.stream(config.most_draws, rl.num_generations, sampling, seed) as stream:
         if rl.dynamic_sampling:
-            kept = kept_groups(groups, rl.dynamic_sampling_reward)
+            search = Search(wanted, config.most_draws, tasks.keep_rate, rl.dynamic_sampling_reward)
+            groups = search.run(tasks, stream, collector, rewards, seed, watch)
         else:
-            with watch("reward"):
-                kept = groups = score_groups(rewards, groups)
-        counts = {
-            "groups/discarded": len(groups) - len(kept),
-            "prompts/too_long": tasks.end_step(len(groups)),
-            "reward/retries": count_retries(rewards),
-        }
-        return Drawn(groups, kept or groups[:wanted], bool(kept), stream.usage.metrics() | counts)
+            stream.add(tasks.draw(wanted, seed))
+            groups = stream.drain()
+    collector.check(groups)
+    if rl.dynamic_sampling:
+        kept = kept_groups(groups, rl.dynamic_sampling_reward)
+    else:
+        with watch("reward"):
+            kept = groups = score_groups(rewards, groups)
+    counts = {
+        "groups/discarded": len(groups) - len(kept),
+        "prompts/too_long": tasks.end_step(len(groups)),
+        "reward/retries": count_retries(rewards),
+    }
+    return Drawn(groups, kept or groups[:wanted], bool(kept), stream.usage.metrics() | counts)
 
 
 class Supervisor:

@@ -11,15 +11,14 @@ from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
 from tpu_grpo.runs import earlier_releases
 from tpu_grpo.runs.folder import RunFolder
-from tpu_grpo.system import credentials, redaction, terminal
-from tpu_grpo.tasks.columns import ANSWER, ID_COLUMNS, answer_of, value_at, with_answers
+from tpu_grpo.system import redaction, terminal
+from tpu_grpo.tasks.columns import ANSWER, ID_COLUMNS, answer_of, credentials_in_columns, value_at, with_answers
 from tpu_grpo.tasks.objects import tasks_from
 from tpu_grpo.tasks.reading import read_tasks, select_tasks
 from tpu_grpo.tasks.rows import refuse_whole_answer
 from tpu_grpo.tasks.stream import ReadyTask, TaskPreparer
 from tpu_grpo.trainer.arguments import Supplied
 
-_ROWS_TRIED = 100  # in a column whose name does not tell whether it holds a credential
 _LONGEST_SPLIT = 1 << 20  # a list of a longer text's words would take too much memory
 
 
@@ -61,24 +60,6 @@ def read_data(
     for each in (tasks, eval_tasks):
         redaction.remember_values(set().union(*credentials_in_columns(each).values()))
     return tasks, eval_tasks
-
-
-def credentials_in_columns(tasks: Sequence[Task]) -> dict[str, set[str]]:
-    """The credentials of each column that is named for one, or that repeats a few which the first row shows."""
-
-    def of(task: Task, column: str) -> list[str]:
-        found = credentials.literals(task.columns.get(column), column)
-        return [text for _, text, is_plain in found if is_plain and len(text) >= credentials.SHORTEST]
-
-    found = {}
-    for name in set().union(*(task.columns for task in tasks)) - {"secret"}:  # that is what a game's player must guess
-        is_sure = credentials.is_credentials_name(name)
-        if is_sure or any(credentials.looks_random(text) for text in of(tasks[0], name)):
-            texts = {text for task in tasks[: None if is_sure else _ROWS_TRIED] for text in of(task, name)}
-            # Ids and hashes look random too, but they differ from row to row.
-            if texts and (is_sure or len(texts) <= min(len(tasks), _ROWS_TRIED) / 2):
-                found[name] = texts
-    return dict(sorted(found.items()))
 
 
 def fingerprint(tasks: Sequence[Task]) -> str:

@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from tpu_grpo.errors import RunError
-from tpu_grpo.rollout.vllm.protocols import LLMEngine, Parameters, core_of
+from tpu_grpo.rollout.vllm.protocols import LLMEngine, Parameters
 
 Order = tuple[dict[str, list[int]], Parameters]
 """A prompt and its SamplingParams, as vLLM takes them."""
@@ -56,7 +56,7 @@ class Feeder(abc.ABC):
         """vLLM lets go of an ended request in its next step. Under async scheduling a batch is still in flight."""
         if self.engine.has_unfinished_requests():
             return
-        core = core_of(self.engine)
+        core = self.engine.engine_core.engine_core
         while core.batch_queue or core.scheduler.has_finished_requests():
             self.engine.step()
 

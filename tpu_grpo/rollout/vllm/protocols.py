@@ -54,20 +54,6 @@ class Output(Protocol):
     finish_reason: Any
 
 
-class Scheduler(Protocol):
-    """`Scheduler`, or `DPScheduler`."""
-
-    update_from_output: Callable[[Scheduled, Sampled], Kept]
-    has_finished_requests: Callable[[], bool]
-
-
-class Core(Protocol):
-    """`EngineCore`."""
-
-    scheduler: Scheduler
-    batch_queue: Sequence[object] | None
-
-
 class LLMEngine(Protocol):
     """`LLMEngine`, with its core in this process."""
 
@@ -95,11 +81,6 @@ class ModelRunner(Protocol):
     scheduler_config: SchedulerSettings
     dp_size: int
     num_reqs_paddings_per_dp: list[int]
-
-
-def core_of(engine: LLMEngine) -> Core:
-    """The engine holds a client, which holds the core."""
-    return engine.engine_core.engine_core
 
 
 class Notes(NamedTuple):

@@ -21,7 +21,6 @@ from tpu_grpo.rollout.vllm.protocols import (
     Sampled,
     Scheduled,
     ScheduledRequest,
-    core_of,
 )
 
 _TOKENS_BETWEEN_CHECKS = 8  # a check decodes text on the host, while the chips wait
@@ -37,7 +36,7 @@ class PassCounter:
     def __init__(self, engine: LLMEngine, runner: ModelRunner) -> None:
         self.streams: set[Stream] = set()
         self._replicas, self._batch_sizes = runner.dp_size, runner.num_reqs_paddings_per_dp
-        scheduler = core_of(engine).scheduler
+        scheduler = engine.engine_core.engine_core.scheduler
         self._update_from_output = scheduler.update_from_output
         scheduler.update_from_output = self._counted
 
@@ -66,7 +65,7 @@ def pass_logprobs_as_floats(engine: LLMEngine) -> None:
 
     vLLM would send them through the schedulers' processes, and then make three objects a token while the chips wait.
     """
-    scheduler, states = core_of(engine).scheduler, engine.output_processor.request_states
+    scheduler, states = engine.engine_core.engine_core.scheduler, engine.output_processor.request_states
     update_from_output = scheduler.update_from_output
 
     def update(scheduled: Scheduled, sampled: Sampled) -> Kept:
