@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from tunix.rl.agentic.environments.task_environment import TaskEnvironment
 
+from tests.rewards_by_name import load_reward
 from tests.scripted import AB, EOS, PLAIN, Scripted, environment, tokenizer
 from tpu_grpo import cli, parse_action
 from tpu_grpo.config.loading import load_config
@@ -20,7 +21,6 @@ from tpu_grpo.episodes.session import Outcome
 from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.records import Task
 from tpu_grpo.rewards.calling import RewardCaller, score_groups
-from tpu_grpo.rewards.functions import load_reward
 from tpu_grpo.rewards.keywords import RewardFunction
 from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs.metrics import group_metrics

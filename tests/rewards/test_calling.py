@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from tests import support
+from tests.rewards_by_name import load_reward
 from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.records import Task
 from tpu_grpo.rewards.calling import RewardCaller, Score
-from tpu_grpo.rewards.functions import load_reward
 from tpu_grpo.rewards.keywords import RewardFunction
 
 
@@ -217,7 +217,7 @@ def test_the_process_exits_after_a_hang(body):
     code = f"""
 import asyncio, contextlib, time
 from tpu_grpo.records import Task
-from tpu_grpo.rewards import calling, functions, keywords
+from tpu_grpo.rewards import calling, keywords
 from tpu_grpo.system import time_limit
 time_limit._GRACE_SECONDS = 0.1
 async def hang(completions):
@@ -292,7 +292,7 @@ def f(completions):
 def test_a_function_can_end_a_forked_child_and_run_itself_in_a_spawned_one(tmp_path):
     (tmp_path / "children.py").write_text(CHILDREN)
     code = (
-        "from tpu_grpo.system.signals import StopSignals; from tpu_grpo.rewards.functions import load_reward\n"
+        "from tpu_grpo.system.signals import StopSignals; from tests.rewards_by_name import load_reward\n"
         f"with StopSignals(): print(load_reward('{tmp_path}/children.py:f').function([]))"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -306,9 +306,10 @@ def test_two_rewards_need_two_names():
 
 def test_the_time_limit_holds_in_a_regular_expression():
     code = r"""
+from tests.rewards_by_name import load_reward
 from tpu_grpo.records import Task
-from tpu_grpo.rewards import calling, functions, keywords
-reward = functions.load_reward("regex_format", args={"pattern": r"^(\w+\s?)+$"})
+from tpu_grpo.rewards import calling, keywords
+reward = load_reward("regex_format", args={"pattern": r"^(\w+\s?)+$"})
 sentence = "one two three four five six seven eight nine ten eleven twelve thirteen fourteen."
 calling.RewardCaller([reward], 0.5).score([keywords.Completion(Task("t", []), sentence)])
 """

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from tests import support, tiny
+from tests.rewards_by_name import load_reward
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Episode, Group, Task, Trajectory
 from tpu_grpo.rewards.calling import RewardCaller, score_groups
 from tpu_grpo.rewards.full_marks import pass_reward
-from tpu_grpo.rewards.functions import load_reward
 from tpu_grpo.rewards.keywords import RewardFunction, RunState
 from tpu_grpo.tasks.columns import with_answers
 from tpu_grpo.tasks.prompts import PromptBuilder

@@ -3,12 +3,12 @@
 import pytest
 
 from tests import support
+from tests.rewards_by_name import load_reward
 from tests.scripted import PLAIN, Scripted, tokenizer
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.episodes.collector import Collector
 from tpu_grpo.records import Task
 from tpu_grpo.rewards.calling import RewardCaller
-from tpu_grpo.rewards.functions import load_reward
 from tpu_grpo.runs.log_lines import EvaluationLine
 from tpu_grpo.runs.metrics import mean
 from tpu_grpo.runs.statistics import Evaluation

@@ -71,17 +71,13 @@ def resolve_paths(values: Fields, base: Path) -> None:
 def drop_folders(values: Fields) -> None:
     """Leaves only the names of the files that the settings name by an absolute path, since a project may move."""
 
-    def short(value: object) -> object:
-        if isinstance(value, dict):
-            return {key: short(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [short(item) for item in value]
+    def short(_: str, value: object) -> object:
         if isinstance(value, str) and os.path.isabs(value) and (".py:" in value or os.path.isfile(value)):
             return os.path.basename(value)
         return value
 
     for each in marked(values):
-        each.section[each.name] = short(each.value)
+        each.section[each.name] = credentials.map_values(each.value, short)
 
 
 def settings_for_secrets(config: Config) -> dict[str, object]:

@@ -41,11 +41,6 @@ class Holds(enum.Flag):
     """It may say `${env:NAME}`. In any other setting, that is plain text."""
 
 
-def reward_label(function: str) -> str:
-    """The name of a reward that is given none."""
-    return function.rpartition(":")[2]
-
-
 def _not_a_flag(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"should be a number, not {str(value).lower()}")
@@ -178,7 +173,7 @@ class Reward(Section):
     @property
     def label(self) -> str:
         """Its name in metrics and messages."""
-        return self.name or reward_label(self.function)
+        return self.name or self.function.rpartition(":")[2]
 
 
 class Rollout(Section):

@@ -3,14 +3,19 @@
 import io
 import json
 import re
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import yaml
 
 from tpu_grpo.config.decoding import text_lines
-from tpu_grpo.config.yaml_size import MAX_BYTES, check_size
+from tpu_grpo.config.limits import MAX_DEPTH, TOO_DEEP
 from tpu_grpo.errors import InputError
 
+MAX_BYTES = 4 << 20
+_MAX_VALUES = 200_000
+_CHARACTERS_A_VALUE = 100  # so that aliases cannot multiply a long text either
 # In double quotes these start with a control character: \boxed, \frac, \text, and a regex's \b.
 _FALSE_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*(\\(?:[abfv]|e[a-z]|t(?:ext|imes|heta|frac)|right)[a-z]*)")
 _FLOAT = re.compile(r"^[-+]?(?:(?:\d+\.?\d*|\.\d+)[eE][-+]?\d+|\.\d+)$")
@@ -21,7 +26,7 @@ class _Loader(yaml.SafeLoader):
 
     # By hand, because ruamel.yaml reads 007 as 7, and either `no` as text or the key `n` as false.
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
@@ -77,7 +82,7 @@ def parse_yaml(content: bytes | str, source: str) -> Any:
         raise InputError(f"{source} is larger than the limit of {MAX_BYTES >> 20} MiB for YAML.")
     text = content if isinstance(content, str) else "".join(text_lines(io.BytesIO(content), source))
     try:
-        check_size(yaml.parse(text, _Loader))
+        _check_size(yaml.parse(text, _Loader))
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -93,8 +98,51 @@ def parse_yaml(content: bytes | str, source: str) -> Any:
         raise InputError(f"{source} is not valid YAML: a value does not suit its type ({error!s:.100}).") from None
 
 
-def dump_yaml(values: dict[str, Any] | list[Any]) -> str:
+def dump_yaml(values: object) -> str:
     """YAML that `parse_yaml` reads back as the same values."""
     # PyYAML writes Unicode's own line breaks in a way that it reads back as spaces, unless it escapes them.
     breaks = re.search("[\x85\u2028\u2029]", json.dumps(values, ensure_ascii=False, default=str))
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=not breaks)
+
+
+@dataclass
+class _Open:
+    """A list or mapping whose end has not come yet."""
+
+    anchor: str | None
+    values_before: int
+    depth: int = 1
+
+
+def _check_size(events: Iterable[yaml.Event]) -> None:
+    """Raises a YAML error at the event that makes the document too large, too deep or endless, aliases expanded."""
+    anchors: dict[str | None, tuple[int, int]] = {}  # the values and the depth that each stands for
+    stack: list[_Open] = []
+    total = 0
+    for event in events:
+        values, depth = 0, 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            stack.append(_Open(event.anchor, total))
+            values = 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            ended = stack.pop()
+            depth = ended.depth
+            anchors[ended.anchor] = total - ended.values_before, depth
+        elif isinstance(event, yaml.ScalarEvent):
+            values = 1 + len(event.value) // _CHARACTERS_A_VALUE
+            anchors[event.anchor] = values, 0
+        elif isinstance(event, yaml.AliasEvent):
+            if any(each.anchor == event.anchor for each in stack):
+                raise _refusal(event, f"the alias *{event.anchor} is inside the value that it names")
+            values, depth = anchors.get(event.anchor, (0, 0))  # the loader reports an unknown one
+        total += values
+        if total > _MAX_VALUES:
+            raise _refusal(event, f"with its aliases expanded, it holds more than the limit of {_MAX_VALUES:,} values")
+        if len(stack) + depth > MAX_DEPTH:
+            raise _refusal(event, TOO_DEEP)
+        if stack:
+            stack[-1].depth = max(stack[-1].depth, depth + 1)
+
+
+def _refusal(event: yaml.Event, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Collection, Mapping
 
-from tpu_grpo.config.schema import IN_PYTHON, reward_label
+from tpu_grpo.config.schema import IN_PYTHON, Reward
 from tpu_grpo.errors import InputError, classified
 from tpu_grpo.protocols import UserFunction
 from tpu_grpo.rewards.builtin import exact_match, math_answer, overlong_penalty, reasoning_gym, regex_format
@@ -17,18 +17,10 @@ _BUILT_IN: dict[str, UserFunction] = {
 }
 
 
-def load_reward(
-    spec: str,
-    weight: float = 1.0,
-    args: Mapping[str, object] | None = None,
-    name: str | None = None,
-    *,
-    style: str = "text",
-    supplied: Mapping[str, UserFunction] | None = None,
-    max_completion_tokens: int | None = None,
-) -> RewardFunction:
+def load_reward(item: Reward, supplied: Mapping[str, UserFunction], max_completion_tokens: int) -> RewardFunction:
     """Load a built-in by its name, a function given as `file.py:function` or `module:function`, or a `supplied` one."""
-    function, args, name = _find(spec, supplied or {}), dict(args or {}), name or reward_label(spec)
+    spec, style, args = item.function, item.style, dict(item.args)
+    function = _find(spec, supplied)
     if style != "text" and function in _BUILT_IN.values():
         raise InputError(f"Reward {spec!r} is built in, and takes no `style`. Remove it.")
     if style == "trl" and _is_factory(function):
@@ -38,7 +30,7 @@ def load_reward(
         _check_pattern(args.get("pattern"))
     if function is overlong_penalty:
         args = _overlong_args(args, max_completion_tokens)
-    return RewardFunction(name, function, weight, args, style)
+    return RewardFunction(item.label, function, item.weight, args, style)
 
 
 def _find(spec: str, supplied: Mapping[str, UserFunction]) -> UserFunction:
@@ -103,10 +95,10 @@ def _check_pattern(pattern: object) -> None:
         raise InputError(f"regex_format: {pattern!r} is not a valid pattern ({error}). Correct it.") from error
 
 
-def _overlong_args(args: Mapping[str, object], max_completion_tokens: int | None) -> dict[str, int]:
+def _overlong_args(args: Mapping[str, object], max_completion_tokens: int) -> dict[str, int]:
     """Both are always set, so that no column of the same name can fill them."""
 
-    def tokens(key: str, default: int | None) -> int:
+    def tokens(key: str, default: int) -> int:
         value = default if args.get(key) is None else args[key]
         if not isinstance(value, int) or isinstance(value, bool) or value < 1:
             raise InputError(
@@ -118,7 +110,7 @@ def _overlong_args(args: Mapping[str, object], max_completion_tokens: int | None
     buffer = tokens("buffer", max(limit // 5, 1))  # DAPO's share: 4,096 of 20,480
     if buffer > limit:
         raise InputError(f"overlong_penalty: args.buffer ({buffer}) exceeds the limit of {limit} tokens. Lower it.")
-    if max_completion_tokens and limit - buffer >= max_completion_tokens:
+    if limit - buffer >= max_completion_tokens:
         terminal.warn(
             f"overlong_penalty starts after {limit - buffer} tokens, so it is always 0 with "
             f"rollout.max_completion_tokens={max_completion_tokens}."

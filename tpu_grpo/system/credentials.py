@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tpu_grpo.errors import InputError
@@ -45,19 +45,26 @@ def names_in(settings: object) -> set[str]:
     return {name for _, _, value in _leaves(settings) if isinstance(value, str) for name in REFERENCE.findall(value)}
 
 
+def map_values(settings: object, change: Callable[[str, Any], object], name: str = "") -> Any:
+    """A copy of nested dicts and lists, with `change(name, value)` for each single value and the key above it."""
+    if isinstance(settings, dict):
+        return {key: map_values(item, change, str(key)) for key, item in settings.items()}
+    if isinstance(settings, list | tuple):
+        return [map_values(item, change, name) for item in settings]
+    return change(name, settings)
+
+
 def resolve(settings: object, key: str) -> Any:
     """A copy of the settings under `key`, with each `${env:NAME}` replaced by that variable's value."""
+    for place, _, value in _leaves(settings, key):
+        for name in REFERENCE.findall(value) if isinstance(value, str) else ():
+            if not os.environ.get(name):
+                raise InputError(f"{place} uses ${{env:{name}}}, but the environment variable {name} is not set.")
 
-    def value_of(reference: re.Match[str]) -> str:
-        if not os.environ.get(reference[1]):
-            raise InputError(f"{key} uses {reference[0]}, but the environment variable {reference[1]} is not set.")
-        return os.environ[reference[1]]
+    def filled(_: str, value: object) -> object:
+        return REFERENCE.sub(lambda reference: os.environ[reference[1]], value) if isinstance(value, str) else value
 
-    if isinstance(settings, dict):
-        return {name: resolve(item, f"{key}.{name}") for name, item in settings.items()}
-    if isinstance(settings, list | tuple):
-        return type(settings)(resolve(item, f"{key}.{index}") for index, item in enumerate(settings))
-    return REFERENCE.sub(value_of, settings) if isinstance(settings, str) else settings
+    return map_values(settings, filled)
 
 
 def is_credentials_name(name: str) -> bool:

@@ -38,26 +38,25 @@ def hide(value: object) -> Any:
     """A text, or a record's texts, without the secrets of the environment and of the inputs that were read."""
     named = {os.environ.get(name, "") for name in _named_variables}
     secrets = _in_inputs | named | _in_environment(tuple(os.environ.items()))
-    return _replaced(value, _spellings(frozenset(secrets)))
+    spellings = _spellings(frozenset(secrets))
+    return credentials.map_values(value, lambda _, each: _replaced(each, spellings) if isinstance(each, str) else each)
 
 
-def without_secrets(settings: object, name: str = "") -> Any:
+def without_secrets(settings: object) -> Any:
     """Settings that may be shown. Here a secret's place is known, so even a short one is hidden."""
-    if isinstance(settings, dict):
-        return {key: without_secrets(item, str(key)) for key, item in settings.items()}
-    if isinstance(settings, list | tuple):
-        return [without_secrets(item, name) for item in settings]
-    return HIDDEN if credentials.is_secret(name, settings) else hide(settings)
+    return credentials.map_values(
+        settings, lambda name, each: HIDDEN if credentials.is_secret(name, each) else hide(each)
+    )
 
 
-def without_credentials(settings: object, name: str = "") -> Any:
+def without_credentials(settings: object) -> Any:
     """Settings without what surely only grants access. What may also be a real setting, such as `answer_key`, stays."""
-    if isinstance(settings, dict):
-        return {key: without_credentials(item, str(key)) for key, item in settings.items()}
-    if isinstance(settings, list | tuple):
-        return [without_credentials(item, name) for item in settings]
-    is_long_text = isinstance(settings, str) and len(settings) >= credentials.SHORTEST
-    return HIDDEN if is_long_text and credentials.is_credentials_name(name) else settings
+
+    def shown(name: str, value: object) -> object:
+        is_long_text = isinstance(value, str) and len(value) >= credentials.SHORTEST
+        return HIDDEN if is_long_text and credentials.is_credentials_name(name) else value
+
+    return credentials.map_values(settings, shown)
 
 
 @contextlib.contextmanager
@@ -115,16 +114,11 @@ def _spellings(secrets: frozenset[str]) -> list[str]:
     return sorted((text for text in spellings if len(text) >= _SHORTEST_NAMED), key=len, reverse=True)
 
 
-def _replaced(value: object, secrets: list[str]) -> object:
-    if isinstance(value, dict):
-        return {key: _replaced(item, secrets) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_replaced(item, secrets) for item in value]
-    if isinstance(value, str):
-        for secret in secrets:
-            value = value.replace(secret, HIDDEN)
-        for secret in secrets:
-            if secret[:_SHORTEST_PIECE] in value or secret[-_SHORTEST_PIECE:] in value:
-                for length in range(len(secret) - 1, _SHORTEST_PIECE - 1, -1):
-                    value = value.replace(secret[:length], HIDDEN).replace(secret[-length:], HIDDEN)
-    return value
+def _replaced(text: str, secrets: list[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, HIDDEN)
+    for secret in secrets:
+        if secret[:_SHORTEST_PIECE] in text or secret[-_SHORTEST_PIECE:] in text:
+            for length in range(len(secret) - 1, _SHORTEST_PIECE - 1, -1):
+                text = text.replace(secret[:length], HIDDEN).replace(secret[-length:], HIDDEN)
+    return text

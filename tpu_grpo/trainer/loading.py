@@ -166,18 +166,10 @@ def fingerprints(inputs: Inputs) -> Fields:
 
 
 def _load_rewards(config: Config, supplied: Supplied) -> RewardCaller:
-    functions = [
-        load_reward(
-            item.function,
-            item.weight,
-            credentials.resolve(item.args, f"rewards.{index}.args"),
-            item.name,
-            style=item.style,
-            supplied=supplied.functions,
-            max_completion_tokens=config.rollout.max_completion_tokens,
-        )
-        for index, item in enumerate(config.rewards)
-    ]
+    functions = []
+    for index, item in enumerate(config.rewards):
+        item = item.model_copy(update={"args": credentials.resolve(item.args, f"rewards.{index}.args")})
+        functions.append(load_reward(item, supplied.functions, config.rollout.max_completion_tokens))
     _check_deciding_reward(config, [function.name for function in functions])
     state = RunState(answer_column=config.data.answer_column, steps=config.train.steps)
     return RewardCaller(functions, config.run.reward_timeout, state)

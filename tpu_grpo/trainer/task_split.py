@@ -1,4 +1,4 @@
-"""Which tasks a run trains on, and which it holds out. No JAX."""
+"""Which tasks a run trains on, and which it holds out."""
 
 import dataclasses
 import hashlib
