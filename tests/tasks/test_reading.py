@@ -1,5 +1,6 @@
 import gzip
 import http.server
+import io
 import json
 import os
 import subprocess
@@ -83,7 +84,7 @@ def test_an_accent_after_megabytes_of_ascii(read, caplog, encoding):
     assert ("(see line 3002), so it was read as Windows-1252" in caplog.text) == (encoding == "cp1252")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("size", [4, 5, 7, 23])
 def test_where_a_block_ends_changes_nothing(read, monkeypatch, caplog, encoding, size):
     monkeypatch.setattr(decoding, "_BLOCK_BYTES", size)
@@ -92,6 +93,16 @@ def test_where_a_block_ends_changes_nothing(read, monkeypatch, caplog, encoding,
     assert len(caplog.records) == (encoding == "cp1252")
     with pytest.raises(InputError, match="line 6: found a NUL"):
         read("a.csv", (text + "a\0,4").encode(encoding))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_wide_text_is_decoded_a_line_at_a_time_even_where_a_newlines_byte_is_in_a_letter(monkeypatch, encoding):
+    monkeypatch.setattr(decoding, "_BLOCK_BYTES", 1)
+    lines = ["上\u0a00\u0100\u0a0a😊\n", "\u0100\u0a00b\n", "end"]
+    file = io.BytesIO("".join(["\ufeff", *lines]).encode(encoding))
+    found = decoding.text_lines(file, "a")
+    assert (next(found), file.tell()) == (lines[0], len(f"\ufeff{lines[0]}".encode(encoding)))
+    assert list(found) == lines[1:]
 
 
 @pytest.mark.parametrize(

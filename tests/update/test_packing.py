@@ -55,8 +55,8 @@ def test_identical_samples_are_one_path_and_an_entry_each():
     assert len(pack_episodes(same, [23])) == 2, "the list of scored tokens has its own capacity"
 
 
-def test_an_episode_longer_than_a_row_is_refused():
-    with pytest.raises(ValueError, match="does not fit a row of 4"):
+def test_an_episode_longer_than_a_pack_is_refused():
+    with pytest.raises(ValueError, match="does not fit a pack of 4"):
         pack_episodes([[Trajectory.single_turn([1, 2, 3], [4, 5, 6])]], [4])
 
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from typing import IO
 
-from bs4.dammit import UnicodeDammit
+from bs4.dammit import EncodingDetector, UnicodeDammit
 
 from tpu_grpo.errors import InputError
 
@@ -19,9 +19,7 @@ _ENCODINGS = ["utf-8", "windows-1252"]
 def text_lines(file: IO[bytes], source: str) -> Iterator[str]:
     """The file's lines, with plain newlines and no byte-order mark. `source` names it in messages."""
     number, warned = 1, False
-    while data := file.read(_BLOCK_BYTES):
-        # UTF-16 and UTF-32, which have NUL bytes, cannot be cut at a newline's byte.
-        data += file.read() if b"\0" in data else file.readline()
+    for data in _blocks(file):
         text, first_not_utf8 = _decode(data, source, number)
         if first_not_utf8 and not warned:
             warned = True
@@ -35,6 +33,25 @@ def text_lines(file: IO[bytes], source: str) -> Iterator[str]:
         for line in lines:
             yield line.removeprefix("\ufeff")  # Files joined with `cat` have a mark in the middle too.
             number += 1
+
+
+def _blocks(file: IO[bytes]) -> Iterator[bytes]:
+    """Pieces of whole lines, each of which starts with the file's byte-order mark, if it has one."""
+    start = file.read(4)
+    rest, encoding = EncodingDetector.strip_byte_order_mark(start)
+    mark, newline = start.removesuffix(rest), "\n".encode(encoding or "utf-8")
+    while data := rest + file.read(_BLOCK_BYTES):
+        yield mark + _up_to_line_end(bytearray(data), file, newline)
+        rest = b""
+
+
+def _up_to_line_end(block: bytearray, file: IO[bytes], newline: bytes) -> bytearray:
+    while len(block) % len(newline) or not block.endswith(newline):
+        more = file.read(-len(block) % len(newline)) or file.readline()
+        if not more:
+            break
+        block += more
+    return block
 
 
 def _decode(data: bytes, source: str, first_line: int) -> tuple[str, int | None]:

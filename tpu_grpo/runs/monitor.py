@@ -91,8 +91,9 @@ class Monitor(contextlib.ExitStack):
             callback(dict(logged))
 
     def evaluated(self, evaluation: Evaluation | None) -> None:
-        """Shows an evaluation, if there was one."""
+        """Logs and shows an evaluation, if there was one."""
         if evaluation is not None:
+            self._folder.evaluations.append([evaluation.as_record()])
             terminal.say(evaluation.describe())
             means = {f"eval/{name}": estimate.mean for name, estimate in evaluation.estimates().items()}
             self._dashboards.log(evaluation.step, means | {"eval/unscored": evaluation.unscored})

@@ -6,16 +6,21 @@ import pickle
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 
-import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from tpu_grpo.errors import InputError, RunError
 
 
+def _place() -> tuple[int, int]:
+    """This process's index, and the number of processes."""
+    import jax  # late, so that reading tasks and loading rewards need no JAX
+
+    return jax.process_index(), jax.process_count()
+
+
 def is_leader() -> bool:
     """Whether this is the first host, which writes the logs and runs the code that must run only once."""
-    return jax.process_index() == 0
+    return _place()[0] == 0
 
 
 @contextlib.contextmanager
@@ -26,6 +31,8 @@ def crash_together() -> Iterator[None]:
     except (InputError, RunError):
         raise
     except Exception:
+        import jax
+
         if jax.distributed.is_initialized():
             traceback.print_exc()
             os._exit(1)
@@ -34,8 +41,10 @@ def crash_together() -> Iterator[None]:
 
 def gather[T](value: T) -> list[T]:
     """Every process's value, on every process."""
-    if jax.process_count() == 1:
+    if _place()[1] == 1:
         return [value]
+    from jax.experimental import multihost_utils
+
     data = pickle.dumps(value)
     sizes = multihost_utils.process_allgather(np.int32(len(data)))
     # A power of two, so that a few programs serve all sizes.
@@ -64,6 +73,6 @@ def on_leader[T](function: Callable[[], T]) -> T:
 
 def divided[T, R](function: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
     """`function(items)`, with each process doing a share."""
-    index, count = jax.process_index(), jax.process_count()
+    index, count = _place()
     start, stop = len(items) * index // count, len(items) * (index + 1) // count
     return [result for share in gather(on_each(lambda: function(items[start:stop]))) for result in share]

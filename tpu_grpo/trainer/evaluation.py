@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from tpu_grpo.config.marks import drop_folders
 from tpu_grpo.config.schema import IN_PYTHON, SELF_VERIFICATION, Config, Episodes, Reward
@@ -19,7 +19,6 @@ from tpu_grpo.runs import earlier_releases
 from tpu_grpo.runs.metrics import mean
 from tpu_grpo.runs.statistics import Evaluation
 from tpu_grpo.runs.storage import Log
-from tpu_grpo.runs.verdicts import verdict
 from tpu_grpo.system import hosts, redaction, terminal
 from tpu_grpo.tasks.history import PASS_REWARD, TRUE_REWARD, History, TaskHook
 from tpu_grpo.tasks.stream import ReadyTask, TaskPreparer
@@ -52,11 +51,18 @@ class Evaluator:
         self._samples = settings.samples if temperature else 1
         self._confirmed: str | None = None
         self._earlier: list[Evaluation] = []
+        self._done: set[int] = set()
 
-    def recall(self, evaluations: Iterable[Evaluation]) -> None:
+    def recall(self, evaluations: Sequence[Evaluation]) -> None:
         """Tells it of the run's earlier evaluations, which show what scores each task and how low a reward can be."""
-        comparable = self._digest, self._confirmed
-        self._earlier = [each for each in evaluations if each.settings in comparable]
+        self._done = {each.step for each in evaluations}
+        self._earlier = [each for each in evaluations if each.settings in (self._digest, self._confirmed)]
+
+    def run_if_due(self, step: int) -> Evaluation | None:
+        """Evaluates before a run, every so many steps and after the last, unless that step has its evaluation."""
+        every = self._config.eval.every
+        due = step in (0, self._config.train.steps) or (every and step % every == 0)
+        return self.evaluate(step) if due and self.tasks and step not in self._done else None
 
     def evaluate(self, step: int) -> Evaluation:
         """`step` labels the result, and is what a reward function sees as TRL's `global_step`."""
@@ -153,31 +159,6 @@ def settings_digest(config: Config, tasks: Sequence[Task], sampling: Sampling, s
 def _identifying_keys(reward: Reward) -> set[str]:
     """A name is only a label, unless the function lives in Python: then two may share all else, as lambdas do."""
     return {"function", "weight", "args", "style"} | ({"name"} if reward.function.startswith(IN_PYTHON) else set())
-
-
-class EvaluationSchedule:
-    """Evaluates before a run, `every` so many steps and after `last_step`, and logs each step's evaluation once."""
-
-    def __init__(self, evaluator: Evaluator, log: Log, every: int | None, last_step: int) -> None:
-        self._evaluator, self._log, self._every, self._last_step = evaluator, log, every, last_step
-        logged = hosts.on_leader(lambda: [Evaluation(**record) for record in log.read()])
-        self._done = {evaluation.step for evaluation in logged}
-        evaluator.recall(logged)
-
-    def run_if_due(self, step: int) -> Evaluation | None:
-        """The evaluation of this step, or None if none is due."""
-        due = step in (0, self._last_step) or (self._every and step % self._every == 0)
-        if not due or not self._evaluator.tasks or step in self._done:
-            return None
-        evaluation = self._evaluator.evaluate(step)
-        self._log.append([evaluation.as_record()])
-        return evaluation
-
-    def conclude(self) -> None:
-        """Prints the verdict on the first and the last evaluation."""
-        records = list(self._log.read())
-        if len(records) > 1:
-            terminal.say(verdict(Evaluation(**records[0]), Evaluation(**records[-1])))
 
 
 def _task_result(group: Group) -> Fields:

@@ -30,7 +30,7 @@ from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.stream import ReadyTask, TaskStream
 from tpu_grpo.trainer import task_split
 from tpu_grpo.trainer.arguments import read_arguments
-from tpu_grpo.trainer.evaluation import EvaluationSchedule, Evaluator
+from tpu_grpo.trainer.evaluation import Evaluator
 from tpu_grpo.trainer.loading import Inputs, fingerprints, load_inputs
 
 
@@ -151,7 +151,7 @@ class GRPOTrainer:
             folder.continue_with(config, progress.step)
 
             monitor = stack.enter_context(Monitor(config, folder, progress.step, self._callbacks))
-            evaluations = EvaluationSchedule(evaluator, folder.evaluations, config.eval.every, config.train.steps)
+            evaluator.recall(hosts.on_leader(lambda: [Evaluation(**line) for line in folder.evaluations.read()]))
             history = History(config.data.history_size, progress.history)
             stream = TaskStream(
                 inputs.tasks,
@@ -163,8 +163,10 @@ class GRPOTrainer:
                 progress.keep_rate,
             )
             with Supervisor(signals, checkpoints, stream) as supervisor:
-                run_steps(config, parts, stream, supervisor, monitor, evaluations)
-            evaluations.conclude()
+                run_steps(config, parts, stream, supervisor, monitor, evaluator)
+            lines = list(folder.evaluations.read())
+            if len(lines) > 1:
+                terminal.say(verdict(Evaluation(**lines[0]), Evaluation(**lines[-1])))
 
     def _compare(self, inputs: Inputs, tasks: Sequence[ReadyTask], folder: RunFolder, step: int | None) -> Fields:
         """Prints the base model's evaluation and, if the folder has a checkpoint, that one's and the verdict."""

@@ -20,7 +20,7 @@ from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.stream import TaskStream
 from tpu_grpo.trainer.assembly import Parts
 from tpu_grpo.trainer.dynamic_sampling import Search, kept_groups
-from tpu_grpo.trainer.evaluation import EvaluationSchedule
+from tpu_grpo.trainer.evaluation import Evaluator
 
 _TRAINING = 0  # keeps training's random streams apart from evaluation's
 
@@ -31,10 +31,10 @@ def run_steps(
     stream: TaskStream,
     supervisor: "Supervisor",
     monitor: Monitor,
-    evaluations: EvaluationSchedule,
+    evaluator: Evaluator,
 ) -> None:
     """Each step is: tasks -> episodes -> rewards -> (draw more) -> advantages -> pack -> update -> sync weights."""
-    monitor.evaluated(evaluations.run_if_due(supervisor.steps_done))
+    monitor.evaluated(evaluator.run_if_due(supervisor.steps_done))
     for step in range(supervisor.steps_done + 1, config.train.steps + 1):
         watch, seed = Stopwatch(), (config.run.seed, _TRAINING, step)
         parts.rewards.at_step(step - 1, config.train.steps)
@@ -52,7 +52,7 @@ def run_steps(
             logged = monitor.stepped(step, group_metrics(drawn.groups), measured, samples)
             stream.remember(drawn.groups)
         monitor.call_back(logged)
-        monitor.evaluated(evaluations.run_if_due(step))
+        monitor.evaluated(evaluator.run_if_due(step))
 
 
 @dataclass(frozen=True)

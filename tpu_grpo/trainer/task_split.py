@@ -1,4 +1,4 @@
-"""Which tasks a run trains on, and which it holds out."""
+"""Which tasks a run trains on, and which it holds out. No JAX."""
 
 import dataclasses
 import hashlib
