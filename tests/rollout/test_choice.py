@@ -6,7 +6,7 @@ from scipy import stats
 
 from tests import support
 from tpu_grpo.rollout.choice import choose
-from tpu_grpo.update.head import Head
+from tpu_grpo.update.scoring import Head
 
 
 def draws(logits, temperature, count=1500, **truncation):

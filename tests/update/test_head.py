@@ -7,7 +7,7 @@ import pytest
 from scipy import special
 
 from tests import support
-from tpu_grpo.update.head import Head
+from tpu_grpo.update.scoring import Head
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 1e-2)])

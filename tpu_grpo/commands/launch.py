@@ -45,11 +45,9 @@ def run(arguments: argparse.Namespace) -> None:
     config = config_words.read(arguments.words)
     from tpu_grpo.deploy.launch import prepare_launch
 
-    launch = prepare_launch(config, _target(arguments), arguments.include)
-    sys.stdout.write(launch.manifests)
-    print(terminal.printable(launch.summary), file=sys.stderr)
-    for warning in launch.warnings:
-        print(terminal.printable(f"Warning: {warning}"), file=sys.stderr)
+    manifests, lines = prepare_launch(config, _target(arguments), arguments.include)
+    sys.stdout.write(manifests)
+    print(terminal.printable("\n".join(lines)), file=sys.stderr)
 
 
 def _target(arguments: argparse.Namespace) -> Target:

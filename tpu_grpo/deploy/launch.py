@@ -5,7 +5,6 @@ import os
 import posixpath
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from tpu_grpo.config.marks import marked, refuse_credentials, settings_for_secrets
@@ -21,17 +20,8 @@ from tpu_grpo.tasks.reading import read_tasks
 _ANNOTATION_BYTES = 256 << 10
 
 
-@dataclass(frozen=True)
-class Launch:
-    """The manifests as YAML, and what to tell the user about them."""
-
-    manifests: str
-    summary: str
-    warnings: list[str]
-
-
-def prepare_launch(config: Config, target: Target, include: Sequence[str]) -> Launch:
-    """`include` names further files and folders that the user's code reads."""
+def prepare_launch(config: Config, target: Target, include: Sequence[str]) -> tuple[str, list[str]]:
+    """The manifests as YAML, and the lines to tell the user. `include` names further files that their code reads."""
     try:
         config.device_split(target.slice.chips)
     except InputError as error:
@@ -60,7 +50,7 @@ def prepare_launch(config: Config, target: Target, include: Sequence[str]) -> La
         f"{workload['kind']} {workload['metadata']['name']}: {target.slice.name} as {machines}, "
         f"with {', '.join(bundle.files)}."
     )
-    return Launch(to_yaml([config_map, workload]), summary, warnings)
+    return to_yaml([config_map, workload]), [summary, *(f"Warning: {warning}" for warning in warnings)]
 
 
 def _check_nothing_lives_in_python(config: Config) -> None:

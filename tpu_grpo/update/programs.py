@@ -18,9 +18,8 @@ from tpu_grpo.config.schema import RL
 from tpu_grpo.models import lora
 from tpu_grpo.models.decoder import Params, flatten, layer_axes
 from tpu_grpo.models.sharding import fit
-from tpu_grpo.update.head import HEAD_AXES
 from tpu_grpo.update.packing import Packs
-from tpu_grpo.update.scoring import HEAD, Scorer
+from tpu_grpo.update.scoring import HEAD, HEAD_AXES, Scorer
 
 
 class Programs:

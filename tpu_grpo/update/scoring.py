@@ -7,14 +7,15 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int, UInt32
 
 from tpu_grpo.config.schema import RL
 from tpu_grpo.models.attention.tree import tree_attention
-from tpu_grpo.models.decoder import EMBEDDING, FINAL_NORM, Decoder, Params, stack_layers
+from tpu_grpo.models.decoder import EMBEDDING, FINAL_NORM, Decoder, Params, matmul, stack_layers
 from tpu_grpo.models.pieces import chunk_size
-from tpu_grpo.models.sharding import FSDP, ceil_div, constrain, pad_to_multiple, platform
-from tpu_grpo.update.head import Head
+from tpu_grpo.models.sharding import FSDP, TP, ceil_div, constrain, pad_to_multiple, platform
+from tpu_grpo.rollout.choice import FORBIDDEN, restrict
 from tpu_grpo.update.losses import LOSSES, token_losses
 from tpu_grpo.update.pack_choice import pack_sizes
 from tpu_grpo.update.packing import Packs
@@ -24,6 +25,63 @@ HEAD = "head"
 
 _WHOLE_PRODUCTS = {"xla_jf_spmd_threshold_for_windowed_einsum_mib": 2**20}
 """Gathers each weight whole. By default a product becomes a loop over the chips, with a bfloat16 sum in each turn."""
+
+HEAD_AXES = (None, (FSDP, TP))
+"""How the head's weight is split."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """The projection to the vocabulary. Every chip owns a slice, so a chunk moves its states and never the head.
+
+    Its weight is `[embed, padded]`, with the vocabulary padded for the mesh to divide it. In that order no product
+    needs its large side transposed, which on a CPU takes longer than the product.
+    """
+
+    mesh: Mesh
+    vocab_size: int
+    temperature: float
+
+    def logits(
+        self, states: Float[Array, "packs chunk embed"], weight: Float[Array, "embed padded"]
+    ) -> Float[Array, "packs chunk padded"]:
+        """Every pack's logits, for each chip's own slice of the vocabulary."""
+        return self._by_vocabulary(matmul("rcd,dv->rcv", constrain(states, self.mesh), weight, jnp.float32))
+
+    def read(
+        self,
+        logits: Float[Array, "packs chunk padded"],
+        target: Int[Array, "packs chunk"],
+        allowed: UInt32[Array, "packs chunk words"] | None,
+    ) -> Float[Array, "packs chunk"]:
+        """Each target's logprob, renormalised over the tokens that a grammar allows."""
+        ids = jnp.arange(logits.shape[-1])
+        logits /= self.temperature
+        if len(ids) > self.vocab_size:
+            logits = jnp.where(ids < self.vocab_size, logits, FORBIDDEN)
+        if allowed is not None:
+            logits = restrict(logits, allowed)
+        logits = self._by_vocabulary(logits)
+        logits -= jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
+        chosen = jnp.where(ids == target[..., None], logits, 0).sum(axis=-1)
+        return chosen - jnp.log(jnp.exp(logits).sum(axis=-1))
+
+    def states_gradient(
+        self, d_logits: Float[Array, "packs chunk padded"], weight: Float[Array, "embed padded"]
+    ) -> Float[Array, "packs chunk embed"]:
+        """The gradient at the states, in their dtype. The chips' shares of it are summed in float32."""
+        d_states = matmul("rcv,dv->rcd", d_logits.astype(weight.dtype), weight, jnp.float32)
+        return constrain(d_states, self.mesh, FSDP).astype(weight.dtype)
+
+    def weight_gradient(
+        self, d_logits: Float[Array, "packs chunk padded"], states: Float[Array, "packs chunk embed"]
+    ) -> Float[Array, "embed padded"]:
+        """The gradient at the weight, in float32."""
+        d_weight = matmul("rcd,rcv->dv", constrain(states, self.mesh), d_logits.astype(states.dtype), jnp.float32)
+        return constrain(d_weight, self.mesh, *HEAD_AXES)
+
+    def _by_vocabulary(self, logits: Array) -> Array:
+        return constrain(logits, self.mesh, None, *HEAD_AXES)
 
 
 class Terms[A](NamedTuple):

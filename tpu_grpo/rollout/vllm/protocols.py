@@ -1,6 +1,6 @@
 """What we use of vLLM's objects, and the notes that we add to its requests. It imports nothing of vLLM's.
 
-Each protocol names the class that it describes. tests/rollout/test_vllm_stream.py holds a real engine to them.
+Each protocol names the class that it describes.
 """
 
 import zlib
