@@ -17,7 +17,7 @@ from tpu_grpo.records import Task
 from tpu_grpo.runs.dashboards import Dashboards
 from tpu_grpo.runs.folder import RunFolder, claim
 from tpu_grpo.system import redaction, terminal
-from tpu_grpo.tasks.columns import credentials_in_columns
+from tpu_grpo.trainer.task_split import credentials_in_columns
 
 TOKEN, KEY = "hf_madeUpForThisTest", "sk-made-up-0123456789"
 CODE = """

@@ -14,8 +14,8 @@ from tpu_grpo.deploy.manifests import needs_pathways, to_yaml, training_manifest
 from tpu_grpo.deploy.pods import Manifest, Target
 from tpu_grpo.errors import InputError
 from tpu_grpo.system import credentials
-from tpu_grpo.tasks.columns import credentials_in_columns
 from tpu_grpo.tasks.reading import read_tasks
+from tpu_grpo.trainer.task_split import credentials_in_columns
 
 _ANNOTATION_BYTES = 256 << 10
 

@@ -19,9 +19,10 @@ from tpu_grpo.rewards import hints
 from tpu_grpo.rewards.builtin import alternatives
 from tpu_grpo.rewards.final_answers import WORD
 from tpu_grpo.system import terminal
-from tpu_grpo.tasks.columns import ANSWER, VERL_ANSWER, answer_of, column_key, has_answers, is_blank, unpacked, value_at
+from tpu_grpo.tasks.columns import ANSWER, VERL_ANSWER, column_key, is_blank, unpacked, value_at
 from tpu_grpo.tasks.history import TRUE_REWARD
 from tpu_grpo.tasks.prompts import PromptBuilder
+from tpu_grpo.tasks.rows import answer_of
 
 _MATH_MARK = regex.compile(r"(?<!\\)\$|\\boxed|\\[(\[]")  # but not the dollar sign, \$
 _ARITHMETIC = regex.compile(r"(?:[-+*/=%.\d\s\p{Sc}]|,\d{3})*+")
@@ -242,11 +243,11 @@ class Keywords:
     def notice(self, tasks: Sequence[Task]) -> None:
         """Makes these tasks' columns available."""
         self._columns |= _columns_of(tasks)
-        self._has_answers = self._has_answers or has_answers(tasks)
+        self._has_answers = self._has_answers or _have_answers(tasks)
 
     def check(self, tasks: Sequence[Task], added: Sequence[str] = ()) -> None:
         """Checks that these tasks' own columns and the `added` ones fill every required parameter, and notices them."""
-        columns, answered = _columns_of(tasks) | {name: name for name in added}, has_answers(tasks)
+        columns, answered = _columns_of(tasks) | {name: name for name in added}, _have_answers(tasks)
         for reward in self._rewards:
             _named(reward, columns, answered)
             if not self._columns:  # once, and not again for the held-out tasks
@@ -337,6 +338,13 @@ def _constants(reward: RewardFunction) -> set[str]:
     if isinstance(reward.function, functools.partial) and reward.style != "text":
         return {*reward.args, *reward.function.keywords}
     return set(reward.args)
+
+
+def _have_answers(tasks: Sequence[Task]) -> bool:
+    """Whether any of the tasks has an answer."""
+    names = {name for task in tasks for name in task.columns}
+    may_have = ANSWER in names or any(column_key(name).startswith("reward_model") for name in names)
+    return may_have and any(answer_of(task) is not None for task in tasks)
 
 
 def _columns_of(tasks: Sequence[Task]) -> dict[str, str]:

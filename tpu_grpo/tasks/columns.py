@@ -1,14 +1,10 @@
-"""Finding a column: how names are compared, which may hold the prompt, and which hold answers or credentials."""
+"""Finding a column: how names are compared, which may hold the prompt, and what a cell holds."""
 
 import ast
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
-
-from tpu_grpo.errors import InputError
-from tpu_grpo.records import Task
-from tpu_grpo.system import credentials
+from collections.abc import Iterable, Mapping
 
 ANSWER = "answer"
 VERL_ANSWER = "reward_model.ground_truth"
@@ -16,7 +12,6 @@ ID_COLUMNS = ("id", "task_id")
 CHAT_COLUMNS = ("conversations", "messages")
 _USUAL_PROMPTS = ("prompt", "question")
 _OTHER_PROMPTS = ("problem", *CHAT_COLUMNS)
-_ROWS_TRIED = 100  # in a column whose name does not tell whether it holds a credential
 
 
 def column_key(name: str) -> str:
@@ -76,55 +71,3 @@ def is_blank(value: object) -> bool:
 def id_text(value: object) -> str:
     """An id or a flag as text. Data frames hold 7 as 7.0 in a column with gaps."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-
-
-def answer_of(task: Task) -> object:
-    """The `answer` column, or where that is blank the ground truth of verl's layout, if there is one.
-
-    The latter is looked up and not copied into the task, since stored runs know their data by its columns.
-    """
-    answer = task.columns.get(ANSWER)
-    truth = value_at(task.columns, VERL_ANSWER) if is_blank(answer) else None
-    return answer if truth is None else truth
-
-
-def has_answers(tasks: Sequence[Task]) -> bool:
-    """Whether any of the tasks has an answer."""
-    names = {name for task in tasks for name in task.columns}
-    may_have = ANSWER in names or any(column_key(name).startswith("reward_model") for name in names)
-    return may_have and any(answer_of(task) is not None for task in tasks)
-
-
-def with_answers(tasks: Sequence[Task], path: str) -> list[Task]:
-    """The tasks with the value at `path` for their `answer` column."""
-    answers = [value_at(task.columns, path) for task in tasks]
-    if all(answer is None for answer in answers):
-        found = ", ".join(repr(name[:60]) for name in _paths(tasks[0].columns)[:20]) or "only a prompt"
-        raise InputError(f"data.answer_column: no row has a value at {path!r}. The first row has {found}.")
-    pairs = zip(tasks, answers, strict=True)
-    return [Task(task.id, task.messages, task.columns | {ANSWER: answer}) for task, answer in pairs]
-
-
-def credentials_in_columns(tasks: Sequence[Task]) -> dict[str, set[str]]:
-    """The credentials of each column that is named for one, or that repeats a few which the first row shows."""
-
-    def of(task: Task, column: str) -> list[str]:
-        found = credentials.literals(task.columns.get(column), column)
-        return [text for _, text, is_plain in found if is_plain and len(text) >= credentials.SHORTEST]
-
-    found = {}
-    for name in set().union(*(task.columns for task in tasks)) - {"secret"}:  # that is what a game's player must guess
-        is_sure = credentials.is_credentials_name(name)
-        if is_sure or any(credentials.looks_random(text) for text in of(tasks[0], name)):
-            texts = {text for task in tasks[: None if is_sure else _ROWS_TRIED] for text in of(task, name)}
-            # Ids and hashes look random too, but they differ from row to row.
-            if texts and (is_sure or len(texts) <= min(len(tasks), _ROWS_TRIED) / 2):
-                found[name] = texts
-    return dict(sorted(found.items()))
-
-
-def _paths(columns: Mapping[str, object]) -> list[str]:
-    paths = []
-    for name, value in columns.items():
-        paths += [f"{name}.{key}" for key in value] if isinstance(value, dict) else [name]
-    return paths

@@ -17,6 +17,7 @@ from tpu_grpo.tasks.columns import (
     VERL_ANSWER,
     column_key,
     id_text,
+    is_blank,
     missing_prompt,
     prompt_keys,
     value_at,
@@ -116,6 +117,16 @@ def checked_tasks(given: Iterable[Task], source: str) -> list[Task]:
 def image_refusal(what: str) -> str:
     """The message for data with images. `what` says where they are."""
     return f"image input is not supported ({what}). Only text models can be trained; use text-only data."
+
+
+def answer_of(task: Task) -> object:
+    """The `answer` column, or where that is blank the ground truth of verl's layout, if there is one.
+
+    The latter is looked up and not copied into the task, since stored runs know their data by its columns.
+    """
+    answer = task.columns.get(ANSWER)
+    truth = value_at(task.columns, VERL_ANSWER) if is_blank(answer) else None
+    return answer if truth is None else truth
 
 
 def prefill(task: Task) -> str | None:

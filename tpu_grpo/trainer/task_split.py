@@ -1,24 +1,25 @@
-"""Which tasks a run trains on, and which it holds out. No JAX."""
+"""Which tasks a run trains on, which it holds out, and what of them must stay hidden. No JAX."""
 
 import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tpu_grpo.config.schema import IN_PYTHON, Config, Data
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
 from tpu_grpo.runs import earlier_releases
 from tpu_grpo.runs.folder import RunFolder
-from tpu_grpo.system import redaction, terminal
-from tpu_grpo.tasks.columns import ANSWER, ID_COLUMNS, answer_of, credentials_in_columns, value_at, with_answers
+from tpu_grpo.system import credentials, redaction, terminal
+from tpu_grpo.tasks.columns import ANSWER, ID_COLUMNS, value_at
 from tpu_grpo.tasks.objects import tasks_from
 from tpu_grpo.tasks.reading import read_tasks, select_tasks
-from tpu_grpo.tasks.rows import refuse_whole_answer
+from tpu_grpo.tasks.rows import answer_of, refuse_whole_answer
 from tpu_grpo.tasks.stream import ReadyTask, TaskPreparer
 from tpu_grpo.trainer.arguments import Supplied
 
+_ROWS_TRIED = 100  # in a column whose name does not tell whether it holds a credential
 _LONGEST_SPLIT = 1 << 20  # a list of a longer text's words would take too much memory
 
 
@@ -36,7 +37,7 @@ def read_data(
     else:
         tasks = read_tasks(data.path, prompt_column=data.prompt_column, split=data.split, subset=data.subset)
     if data.answer_column:
-        tasks = _with_hidden_answers(tasks, data.answer_column)
+        tasks = with_answers(tasks, data.answer_column)
     if data.task_ids is not None:
         tasks = select_tasks(tasks, data.task_ids)
     eval_tasks = []
@@ -60,6 +61,24 @@ def read_data(
     for each in (tasks, eval_tasks):
         redaction.remember_values(set().union(*credentials_in_columns(each).values()))
     return tasks, eval_tasks
+
+
+def credentials_in_columns(tasks: Sequence[Task]) -> dict[str, set[str]]:
+    """The credentials of each column that is named for one, or that repeats a few which the first row shows."""
+
+    def of(task: Task, column: str) -> list[str]:
+        found = credentials.literals(task.columns.get(column), column)
+        return [text for _, text, is_plain in found if is_plain and len(text) >= credentials.SHORTEST]
+
+    found = {}
+    for name in set().union(*(task.columns for task in tasks)) - {"secret"}:  # that is what a game's player must guess
+        is_sure = credentials.is_credentials_name(name)
+        if is_sure or any(credentials.looks_random(text) for text in of(tasks[0], name)):
+            texts = {text for task in tasks[: None if is_sure else _ROWS_TRIED] for text in of(task, name)}
+            # Ids and hashes look random too, but they differ from row to row.
+            if texts and (is_sure or len(texts) <= min(len(tasks), _ROWS_TRIED) / 2):
+                found[name] = texts
+    return dict(sorted(found.items()))
 
 
 def fingerprint(tasks: Sequence[Task]) -> str:
@@ -124,18 +143,28 @@ def _supplied_tasks(given: Iterable[object] | None, name: str, key: str, data: D
     return tasks_from(given, name, data.prompt_column)
 
 
-def _with_hidden_answers(tasks: Sequence[Task], column: str) -> list[Task]:
-    """The reader did not know this column, so it could not tell whether a prompt shows what is in it."""
-    answered = with_answers(tasks, column)
+def with_answers(tasks: Sequence[Task], path: str) -> list[Task]:
+    """The tasks with the value at `path` for their `answer` column, which their prompts must not show."""
+    answered = [Task(task.id, task.messages, task.columns | {ANSWER: value_at(task.columns, path)}) for task in tasks]
+    if all(task.columns[ANSWER] is None for task in answered):
+        found = ", ".join(repr(name[:60]) for name in _paths(tasks[0].columns)[:20]) or "only a prompt"
+        raise InputError(f"data.answer_column: no row has a value at {path!r}. The first row has {found}.")
     for task in answered:
         refuse_whole_answer(task, f"task {task.id}")
     return answered
 
 
+def _paths(columns: Mapping[str, object]) -> list[str]:
+    paths = []
+    for name, value in columns.items():
+        paths += [f"{name}.{key}" for key in value] if isinstance(value, dict) else [name]
+    return paths
+
+
 def _with_held_out_answers(tasks: list[Task], column: str) -> list[Task]:
     """A benchmark often has another layout than the training data."""
     if any(value_at(task.columns, column) is not None for task in tasks):
-        return _with_hidden_answers(tasks, column)
+        return with_answers(tasks, column)
     if all(answer_of(task) is None for task in tasks):
         raise InputError(f"The tasks of eval.path have neither data.answer_column ({column!r}) nor 'answer'. Add one.")
     terminal.warn(f"The tasks of eval.path have no {column!r}, so their own answers are used.")
