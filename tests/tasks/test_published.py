@@ -100,7 +100,8 @@ def test_verls_answer_is_found_and_its_rows_stay_as_they_are():
     ],
 )
 def test_answer_column(path, columns):
-    tasks = with_answers([Task("0", [], columns), Task("1", [], {"a": "{broken"})], path)
+    prompt = [{"role": "user", "content": "Q"}]
+    tasks = with_answers([Task("0", prompt, columns), Task("1", prompt, {"a": "{broken"})], path)
     assert [task.columns["answer"] for task in tasks] == [7, None]
 
 
