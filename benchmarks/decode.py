@@ -35,7 +35,7 @@ STOCK_SETTINGS: dict[str, dict[str, Any]] = {"fused": FUSED, "async": {"rollout_
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.decode", description=__doc__)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    parser.add_argument("--rows", type=int, default=512, help="of a replica, for the heads alone (default: 512)")
+    parser.add_argument("--lanes", type=int, default=512, help="of a replica, for the heads alone (default: 512)")
     parser.add_argument("--groups", type=int, default=4, help="of 8 samples, for the rollouts (default: 4)")
     parser.add_argument("--tokens", type=int, default=17, help="of each of those samples (default: 17)")
     parser.add_argument("--repeats", type=int, default=3)
@@ -57,7 +57,7 @@ def run(folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
     ours = rollouts.ours()
     stock = {name: rollouts.stock(settings) for name, settings in STOCK_SETTINGS.items()}
     best = min(stock, key=lambda name: stock[name]["seconds"])
-    head = heads.compare(heads.engine_mesh(jax.devices()[: REPLICAS * TP], TP), arguments.rows, arguments.repeats)
+    head = heads.compare(heads.engine_mesh(jax.devices()[: REPLICAS * TP], TP), arguments.lanes, arguments.repeats)
     costs = ("bytes_received", "bytes_read", "seconds")
     ratios = {f"head_{key}": head["stock"][key] / head["ours"][key] for key in costs}
     ratios |= {f"rollout_{key}": stock[best][key] / ours[key] for key in ("prefill_tokens", "seconds")}
@@ -140,7 +140,7 @@ class Rollouts:
             seconds = statistics.median(timeit.repeat(generate, number=1, repeat=self._repeats))
         expected = np.asarray(completion_logprobs(load_model(str(self._folder))[0], self._prompts, output.tokens))
         pairs = zip(expected, output.logprobs, strict=True)
-        gaps = np.concatenate([np.abs(row[: len(found)] - found) for row, found in pairs])
+        gaps = np.concatenate([np.abs(lane[: len(found)] - found) for lane, found in pairs])
         if not gaps.mean() <= GAP_LIMITS["float32"]:
             sys.exit(f"{rollout_class.__name__} is off by {gaps.mean():.1e} nats, so its time would mean nothing.")
         return {"seconds": seconds, "prefill_tokens": prefill_tokens, "largest_logprob_gap": float(gaps.max())}

@@ -32,10 +32,10 @@ def engine_mesh(devices: Sequence[Any], tp: int) -> Mesh:
     return Mesh(np.reshape(devices, sizes), MESH_AXIS_NAMES)
 
 
-def programs(mesh: Mesh, rows: int) -> dict[str, tuple[Any, Any]]:
-    """Each head compiled for `rows` a replica of vLLM's mesh, with the settings that it takes after the logits."""
+def programs(mesh: Mesh, lanes: int) -> dict[str, tuple[Any, Any]]:
+    """Each head compiled for `lanes` a replica of vLLM's mesh, with the settings that it takes after the logits."""
     sharding = runner.logits_sharding(mesh)
-    rows *= mesh.shape["data"]
+    lanes *= mesh.shape["data"]
 
     def stock(logits: jax.Array, metadata: Any) -> Any:
         tokens, cut = sampling.sample(jax.random.key(0), mesh, logits, metadata, allow_distributed_sampling=False)
@@ -44,13 +44,13 @@ def programs(mesh: Mesh, rows: int) -> dict[str, tuple[Any, Any]]:
     def ours(logits: jax.Array, batch: runner.Batch) -> Any:
         return runner.sample(None, mesh, logits, batch)
 
-    temperature, zeros = np.full(rows, TEMPERATURE, np.float32), np.zeros(rows, np.int32)
-    off = {"top_k": zeros, "top_p": np.ones(rows, np.float32)}
+    temperature, zeros = np.full(lanes, TEMPERATURE, np.float32), np.zeros(lanes, np.int32)
+    off = {"top_k": zeros, "top_p": np.ones(lanes, np.float32)}
     settings = {
         stock: TPUSupportedSamplingMetadata(temperature, **off, do_sampling=True, logprobs=True),
-        ours: runner.Batch(Draws(np.arange(2 * rows, dtype=np.uint32).reshape(rows, 2), zeros, temperature)),
+        ours: runner.Batch(Draws(np.arange(2 * lanes, dtype=np.uint32).reshape(lanes, 2), zeros, temperature)),
     }
-    logits = jax.ShapeDtypeStruct((rows, QWEN3_1P7B["vocab_size"]), jnp.float32, sharding=sharding)
+    logits = jax.ShapeDtypeStruct((lanes, QWEN3_1P7B["vocab_size"]), jnp.float32, sharding=sharding)
     found = {}
     with jax.set_mesh(mesh):
         for head, values in settings.items():
@@ -60,14 +60,14 @@ def programs(mesh: Mesh, rows: int) -> dict[str, tuple[Any, Any]]:
 
 
 def moved_bytes(program: Any) -> dict[str, float]:
-    """By one chip, for one token of every row. On a ring a chip receives as much as it sends."""
+    """By one chip, for one token of every lane. On a ring a chip receives as much as it sends."""
     cost = hlo_cost.program_cost(program.as_text())
     return {"bytes_received": cost.sent_bytes, "bytes_read": cost.read_bytes}
 
 
-def compare(mesh: Mesh, rows: int, repeats: int) -> dict[str, dict[str, float]]:
+def compare(mesh: Mesh, lanes: int, repeats: int) -> dict[str, dict[str, float]]:
     """Each head's bytes, its median time, and the largest error of its logprobs."""
-    shape, sharding = (rows * mesh.shape["data"], QWEN3_1P7B["vocab_size"]), runner.logits_sharding(mesh)
+    shape, sharding = (lanes * mesh.shape["data"], QWEN3_1P7B["vocab_size"]), runner.logits_sharding(mesh)
     logits = jax.jit(lambda: 3 * jax.random.normal(jax.random.key(0), shape), out_shardings=sharding)()
     expected = jax.nn.log_softmax(logits / TEMPERATURE)
 
@@ -77,4 +77,4 @@ def compare(mesh: Mesh, rows: int, repeats: int) -> dict[str, dict[str, float]]:
         seconds = timeit.repeat(lambda: jax.block_until_ready(program(logits, settings)), number=1, repeat=repeats)
         return moved_bytes(program) | {"seconds": statistics.median(seconds), "logprob_error": error}
 
-    return {side: measure(*each) for side, each in programs(mesh, rows).items()}
+    return {side: measure(*each) for side, each in programs(mesh, lanes).items()}

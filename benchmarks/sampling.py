@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--only", choices=PARTS, action="append", help="may be given several times")
     parser.add_argument("--steps", type=int, default=6, help="to average over (default: 6)")
     parser.add_argument("--shrink", type=int, default=1, help="divides every length (default: 1)")
-    parser.add_argument("--shards", type=int, default=1, help="data shards that share the rows (default: 1)")
+    parser.add_argument("--shards", type=int, default=1, help="data shards that share the lanes (default: 1)")
     arguments = parser.parse_args()
     quiet.quiet_libraries(verbose=False)
     devices.stay_offline(vllm=arguments.engine == "vllm")

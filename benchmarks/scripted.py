@@ -93,7 +93,7 @@ class Waiting:
 
 
 class Bench:
-    """One method for each row of the table. One engine lives at a time."""
+    """One method for each line of the table. One engine lives at a time."""
 
     def __init__(self, folder: Path, engine: str, steps: int, shrink: int, shards: int) -> None:
         toy.write_random_model(folder, _MODEL, pad_token="<eos>")
@@ -110,13 +110,13 @@ class Bench:
         ]
 
     def refill(self) -> dict[str, Any]:
-        """Iterations with 4 samples a row, beside waves and a scheduler that refills every row at once."""
-        results, rows = {}, BATCH * GROUP // 4
+        """Iterations with 4 samples a lane, beside waves and a scheduler that refills every lane at once."""
+        results, lanes = {}, BATCH * GROUP // 4
         for name, lengths in {"gsm8k": self._gsm8k, "reasoning": self._reasoning}.items():
-            steps = list(itertools.islice(self._draw(lengths, rows), self._steps))
+            steps = list(itertools.islice(self._draw(lengths, lanes), self._steps))
             sizes = [[episode.num_sampled for group in step.groups for episode in group.episodes] for step in steps]
-            ideal = np.mean([_refilled_at_once(step, rows) for step in sizes])
-            waves = np.mean([np.reshape(step, (-1, rows)).max(axis=1).sum() for step in sizes])
+            ideal = np.mean([_refilled_at_once(step, lanes) for step in sizes])
+            waves = np.mean([np.reshape(step, (-1, lanes)).max(axis=1).sum() for step in sizes])
             found = _mean(steps, "sampler/iterations")
             results[name] = {"ideal": ideal, "waves_over_ideal": waves / ideal, "ours_over_ideal": found / ideal}
             results[name]["occupancy"] = _mean(steps, "sampler/occupancy")
@@ -134,10 +134,10 @@ class Bench:
     def dynamic(self) -> dict[str, Any]:
         """Iterations to fill a batch when half the groups are equal, beside sampling whole batches until it is full."""
         results = {}
-        for name, rows in {"room_for_all": 4 * BATCH * GROUP, "room_for_one_batch": BATCH * GROUP}.items():
-            searches = list(itertools.islice(self._draw(self._gsm8k, rows, "rl.dynamic_sampling=true"), self._steps))
+        for name, lanes in {"room_for_all": 4 * BATCH * GROUP, "room_for_one_batch": BATCH * GROUP}.items():
+            searches = list(itertools.islice(self._draw(self._gsm8k, lanes, "rl.dynamic_sampling=true"), self._steps))
             assert all(len(step.to_train) == BATCH for step in searches)
-            batches, again = self._draw(self._gsm8k, rows), 0.0
+            batches, again = self._draw(self._gsm8k, lanes), 0.0
             for _ in searches:
                 kept = 0
                 while kept < BATCH:
@@ -150,7 +150,7 @@ class Bench:
 
     def episodes(self) -> dict[str, float]:
         """Seconds for 64 episodes of 10 turns, with the same delays in and out of lockstep."""
-        inputs, engine = self._engine(rows=64, tokens=128)
+        inputs, engine = self._engine(lanes=64, tokens=128)
         tasks, seconds = inputs.preparer.first(self._tasks, 64 // GROUP), {}
         for lockstep in ("true", "false"):
             settings = [
@@ -174,17 +174,17 @@ class Bench:
             self._running[2].close()
         self._running = None
 
-    def _engine(self, rows: int, tokens: int) -> tuple[Any, Any]:
-        if self._running is None or self._running[0] != (rows, tokens):
+    def _engine(self, lanes: int, tokens: int) -> tuple[Any, Any]:
+        if self._running is None or self._running[0] != (lanes, tokens):
             self.close()
-            sizes = [f"rollout.max_concurrent={rows // self._shards}", f"rollout.max_completion_tokens={tokens}"]
+            sizes = [f"rollout.max_concurrent={lanes // self._shards}", f"rollout.max_completion_tokens={tokens}"]
             inputs = load_inputs(load_config(None, [*self._settings, *sizes]))
-            self._running = (rows, tokens), inputs, build_parts(inputs).cluster
+            self._running = (lanes, tokens), inputs, build_parts(inputs).cluster
         return self._running[1], self._running[2].rollout
 
-    def _draw(self, lengths: Lengths, rows: int, *settings: str) -> Iterator[Drawn]:
+    def _draw(self, lengths: Lengths, lanes: int, *settings: str) -> Iterator[Drawn]:
         """Step after step of scored groups, as the training loop gets them."""
-        inputs, engine = self._engine(rows, lengths.cap)
+        inputs, engine = self._engine(lanes, lengths.cap)
         inputs = dataclasses.replace(inputs, config=override(inputs.config, list(settings)))
         tasks = TaskStream(self._tasks, inputs.preparer, 0, False, History(1), 0)
         reward = RewardFunction("scripted", lambda equal: [0 if same else i % 2 for i, same in enumerate(equal)])
@@ -198,9 +198,9 @@ def _mean(steps: list[Drawn], metric: str) -> float:
     return float(np.mean([step.metrics[metric] for step in steps]))
 
 
-def _refilled_at_once(lengths: list[int], rows: int) -> int:
-    """The iterations of a scheduler that gives each freed row the next sample."""
-    free_at = [0] * rows
+def _refilled_at_once(lengths: list[int], lanes: int) -> int:
+    """The iterations of a scheduler that gives each freed lane the next sample."""
+    free_at = [0] * lanes
     for length in lengths:
         heapq.heapreplace(free_at, free_at[0] + length)
     return max(free_at)

@@ -32,9 +32,9 @@ SHIPPED = Path(__file__).parents[1] / "configs" / "v5e-8-qwen3-1.7b-gsm8k.yaml"
 PROMPT_CAP, COMPLETION_CAP = 256, 768
 
 STOCK_CAPPED = Settings(remat="BLOCK", flash_block=512, logprob_chunk=128)
-"""Its rows are too long to go without remat."""
+"""Its samples are too long to go without remat."""
 STOCK_TRIMMED = Settings(remat="NONE", flash_block=0, logprob_chunk=100)
-"""Flash attention would pad these rows from 409 tokens to 512. Three chunks just cover the 299 of a completion."""
+"""Flash attention would pad these samples from 409 tokens to 512. Three chunks just cover the 299 of a completion."""
 
 _KERNEL_PRODUCTS = {"fwd": 2, "dq": 3, "dkv": 4}
 """The matrix products that each of splash attention's kernels makes for a pair of blocks."""
@@ -48,21 +48,21 @@ class Case:
 
     program: jax.stages.Lowered
     architecture: Architecture
-    shape: tuple[int, int]  # rows x tokens, over all chips
+    shape: tuple[int, int]  # packs x tokens, over all chips
     flops: float  # of the matrix products outside kernels; the compiler's own count leaves out loops
     kernel_pairs: float  # of a query and a key, in the blocks that one call of an attention kernel visits
     run_time_trips: int | None = None
     settings: Settings | None = None
-    useful_flops: float | None = None  # with no remat and no attention; only for rows without padding
+    useful_flops: float | None = None  # with no remat and no attention; only for packs without padding
 
 
 def figures(case: Case, compiled: Any) -> dict[str, Any]:
-    """One row of the results. Sizes and times are for one chip and one micro-batch."""
+    """One line of the results. Sizes and times are for one chip and one micro-batch."""
     cost = hlo_cost.program_cost(compiled.as_text(), case.run_time_trips)
     # A kernel is named as in splash_mha_fwd_residuals.
     products = sum(_KERNEL_PRODUCTS[name.split("_")[2]] * calls for name, calls in cost.kernel_calls.items())
     kernel_flops = products * _attention_product(case.architecture, case.kernel_pairs)
-    row = {
+    line = {
         "rows": case.shape[0],
         "row_tokens": case.shape[1],
         **(dataclasses.asdict(case.settings) if case.settings else {}),
@@ -77,25 +77,25 @@ def figures(case: Case, compiled: Any) -> dict[str, Any]:
     }
     if case.useful_flops:
         useful_seconds = case.useful_flops / hlo_cost.PEAK_FLOPS
-        row["useful_seconds_at_peak"] = round(useful_seconds, 4)
-        row["estimated_over_useful"] = round(cost.chip_seconds / useful_seconds, 2)
-    return row
+        line["useful_seconds_at_peak"] = round(useful_seconds, 4)
+        line["estimated_over_useful"] = round(cost.chip_seconds / useful_seconds, 2)
+    return line
 
 
 def ours_packed(folder: str, load: Workload, remat: bool) -> Case:
-    """The workload as one micro-batch, in the shortest rows that hold it."""
+    """The workload as one micro-batch, in the shortest packs that hold it."""
     random = np.random.default_rng(0)
     pairs = zip(load.prompts, load.lengths, strict=True)
     episodes = [[Trajectory.single_turn(prompt, random.integers(1, 49_152, length))] for prompt, length in pairs]
     sizes = itertools.count(PROMPT_CAP + COMPLETION_CAP, 256)
     packings = (pack_episodes(episodes, [size], SLICE.chips) for size in sizes)
-    rows = next(batches[0] for batches in packings if len(batches) == 1)
-    config = _config(folder, f"model.remat={remat}", f"train.row_tokens={rows.end.shape[1]}")
-    return _ours(config, rows.end, scored=int((rows.episode >= 0).sum(axis=1).max()))
+    packs = next(batches[0] for batches in packings if len(batches) == 1)
+    config = _config(folder, f"model.remat={remat}", f"train.row_tokens={packs.end.shape[1]}")
+    return _ours(config, packs.end, scored=int((packs.episode >= 0).sum(axis=1).max()))
 
 
 def ours_shipped(folder: str) -> Case:
-    """A full micro-batch of the shipped config. Each row is one group, and every token counts as scored."""
+    """A full micro-batch of the shipped config. Each pack is one group, and every token counts as scored."""
     config = load_config(str(SHIPPED), [f"model.name={folder}"])
     size = choose_pack_settings(config, configured_model(config)[0], SLICE.chips, SLICE.chip).tokens
     completions = np.array_split(np.arange(PROMPT_CAP, size), GROUP)
@@ -105,39 +105,39 @@ def ours_shipped(folder: str) -> Case:
 
 
 def stock(folder: str, settings: Settings, prompt: int, completion: int) -> Case:
-    """The workload's 64 rows, padded to these widths."""
+    """The workload's 64 samples, padded to these widths."""
     a, _ = configured_model(_config(folder))
-    rows, size = len(_SHORT.prompts), prompt + completion
-    program = stock_program(a, compiler.slice_devices(SLICE), settings, rows, prompt, completion)
-    rows_a_chip, chunk = rows // SLICE.chips, settings.logprob_chunk
+    packs, size = len(_SHORT.prompts), prompt + completion
+    program = stock_program(a, compiler.slice_devices(SLICE), settings, packs, prompt, completion)
+    packs_a_chip, chunk = packs // SLICE.chips, settings.logprob_chunk
     # Chunks of logits are made twice, once for the loss and once for the gradient.
     head_passes = 4 * ceil_div(completion, chunk) * chunk if chunk else 3 * size
-    flops = rows_a_chip * _flops(a, size, _REMADE[settings.remat], head_passes)
+    flops = packs_a_chip * _flops(a, size, _REMADE[settings.remat], head_passes)
     kernel_pairs = 0
     if settings.flash_block:
-        kernel_pairs = rows_a_chip * size * (size + settings.flash_block) // 2
+        kernel_pairs = packs_a_chip * size * (size + settings.flash_block) // 2
     else:
         products = 6 if settings.remat == "NONE" else 8
-        flops += products * a.num_layers * _attention_product(a, rows_a_chip * size**2)
-    return Case(program, a, (rows, size), flops, kernel_pairs, settings=settings)
+        flops += products * a.num_layers * _attention_product(a, packs_a_chip * size**2)
+    return Case(program, a, (packs, size), flops, kernel_pairs, settings=settings)
 
 
-def our_flops(a: Architecture, rows: PackSettings, projected: int) -> float:
-    """Of one row's products with weights, where the head takes `projected` tokens."""
-    return _flops(a, rows.tokens, _REMADE["DECODER" if rows.remat else "NONE"], head_passes=3 * projected)
+def our_flops(a: Architecture, packs: PackSettings, projected: int) -> float:
+    """Of one pack's products with weights, where the head takes `projected` tokens."""
+    return _flops(a, packs.tokens, _REMADE["DECODER" if packs.remat else "NONE"], head_passes=3 * projected)
 
 
 def _ours(config: Config, end: np.ndarray, scored: int) -> Case:
     a, _ = configured_model(config)
     update = compiler.slice_update(config, a, SLICE)
-    rows, size = end.shape
+    packs, size = end.shape
     block, chunk = math.gcd(size, SPLASH_BLOCK), chunk_size(size, CHUNK_TOKENS)
     chunks = ceil_div(scored, chunk)
     # Without a window the mask reads no positions.
-    masks = [TreeMask(row, jnp.zeros_like(row), None) for row in jnp.asarray(end).reshape(rows, -1, block)]
+    masks = [TreeMask(pack, jnp.zeros_like(pack), None) for pack in jnp.asarray(end).reshape(packs, -1, block)]
     visited = max(int(mask.table().runs.sum()) for mask in masks)  # every chip waits for the slowest
     flops = our_flops(a, update.packs, projected=chunks * chunk)
-    return Case(update.accumulate().lower(), a, (rows, size), flops, visited * block**2, run_time_trips=chunks)
+    return Case(update.accumulate().lower(), a, (packs, size), flops, visited * block**2, run_time_trips=chunks)
 
 
 def _config(folder: str, *more: str) -> Config:

@@ -47,3 +47,10 @@ def test_in_the_background_it_takes_a_call_while_another_hangs():
     thread.join(60)
     assert not thread.is_alive()
     loop.close()
+
+
+def test_in_the_background_threads_outlast_a_call_since_a_client_may_be_bound_to_one():
+    loop = EventLoop(in_background=True)
+    threads = [loop.resolve(asyncio.to_thread(threading.current_thread)) for _ in range(50)]
+    assert all(thread.is_alive() for thread in threads)
+    loop.close()

@@ -95,13 +95,15 @@ def test_where_a_block_ends_changes_nothing(read, monkeypatch, caplog, encoding,
         read("a.csv", (text + "a\0,4").encode(encoding))
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_wide_text_is_decoded_a_line_at_a_time_even_where_a_newlines_byte_is_in_a_letter(monkeypatch, encoding):
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_file_is_decoded_in_blocks_even_where_a_newlines_byte_is_in_a_letter(monkeypatch, encoding, end):
     monkeypatch.setattr(decoding, "_BLOCK_BYTES", 1)
-    lines = ["上\u0a00\u0100\u0a0a😊\n", "\u0100\u0a00b\n", "end"]
-    file = io.BytesIO("".join(["\ufeff", *lines]).encode(encoding))
+    lines = ["上\u0a00\u0100\u0d00\u0100\u0a0a😊\n", "\u0100\u0a00b\n", "\n", "end"]
+    file = io.BytesIO("".join(["\ufeff", *lines]).replace("\n", end).encode(encoding))
     found = decoding.text_lines(file, "a")
-    assert (next(found), file.tell()) == (lines[0], len(f"\ufeff{lines[0]}".encode(encoding)))
+    assert next(found) == lines[0]
+    assert file.tell() <= len(f"\ufeff{lines[0]}a".encode(encoding))
     assert list(found) == lines[1:]
 
 
@@ -110,12 +112,32 @@ def test_wide_text_is_decoded_a_line_at_a_time_even_where_a_newlines_byte_is_in_
     [
         ("prompt\nok\nпривет\n".encode("cp1251"), 3),
         ("prompt\ncafé\n".encode("mac-roman"), 2),
-        ("prompt\ncafé\n".encode() + "thé\n".encode("cp1252"), 3),
+        ("prompt\rcafé\r".encode("cp1252"), 2),
     ],
 )
 def test_what_may_be_misread_as_windows_1252_is_warned_of(read, caplog, content, line):
     read("a.csv", content)
     assert f"a.csv is not UTF-8 (see line {line})" in caplog.text
+
+
+@pytest.mark.parametrize("ending", ["thé\n".encode("cp1252"), "thé".encode()[:-1]])
+@pytest.mark.parametrize("size", [4, 1000])
+def test_utf8_with_a_stray_byte_is_refused_and_not_garbled(read, monkeypatch, ending, size):
+    monkeypatch.setattr(decoding, "_BLOCK_BYTES", size)
+    with pytest.raises(InputError, match="line 3: not UTF-8, unlike the text before it"):
+        read("a.csv", "prompt\ncafé\n".encode() + ending)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('[\n{"prompt": "a"},\n]', "a comma that nothing follows, before column 1 of line 3"),
+        ('[\n{"prompt": "a"},\n{"prompt": "b", "prompt": "c"}]', "line 1 or later: the key 'prompt' appears twice"),
+    ],
+)
+def test_a_fault_in_a_json_list_names_its_cause(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read("a.json", text.encode())
 
 
 @pytest.mark.parametrize("guess", [None, "cp1251"])

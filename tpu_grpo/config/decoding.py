@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 from collections.abc import Iterator
 from typing import IO
 
@@ -18,9 +19,10 @@ _ENCODINGS = ["utf-8", "windows-1252"]
 
 def text_lines(file: IO[bytes], source: str) -> Iterator[str]:
     """The file's lines, with plain newlines and no byte-order mark. `source` names it in messages."""
-    number, warned = 1, False
+    number, warned, is_utf8 = 1, False, False
     for data in _blocks(file):
-        text, first_not_utf8 = _decode(data, source, number)
+        text, first_not_utf8 = _decode(data, source, number, is_utf8)
+        is_utf8 |= not (warned or first_not_utf8 or text.isascii())
         if first_not_utf8 and not warned:
             warned = True
             logger.warning(
@@ -38,23 +40,29 @@ def text_lines(file: IO[bytes], source: str) -> Iterator[str]:
 def _blocks(file: IO[bytes]) -> Iterator[bytes]:
     """Pieces of whole lines, each of which starts with the file's byte-order mark, if it has one."""
     start = file.read(4)
-    rest, encoding = EncodingDetector.strip_byte_order_mark(start)
-    mark, newline = start.removesuffix(rest), "\n".encode(encoding or "utf-8")
-    while data := rest + file.read(_BLOCK_BYTES):
-        yield mark + _up_to_line_end(bytearray(data), file, newline)
-        rest = b""
+    unmarked, encoding = EncodingDetector.strip_byte_order_mark(start)
+    mark, waiting = start.removesuffix(unmarked), bytearray(unmarked)
+    newline, carriage_return = (each.encode(encoding or "utf-8") for each in "\n\r")
+    while more := file.read(_BLOCK_BYTES):
+        waiting += more
+        # A carriage return at the very end may yet get its newline.
+        end = max(_after_last(newline, waiting, 0), _after_last(carriage_return, waiting, len(newline)))
+        if end and len(more) == _BLOCK_BYTES:
+            yield mark + waiting[:end]
+            del waiting[:end]
+    if waiting:
+        yield mark + waiting
 
 
-def _up_to_line_end(block: bytearray, file: IO[bytes], newline: bytes) -> bytearray:
-    while len(block) % len(newline) or not block.endswith(newline):
-        more = file.read(-len(block) % len(newline)) or file.readline()
-        if not more:
-            break
-        block += more
-    return block
+def _after_last(character: bytes, data: bytearray, ignored_bytes: int) -> int:
+    """The index past its last occurrence, or 0. In UTF-16 its bytes may also be the halves of two others."""
+    place = data.rfind(character, 0, len(data) - ignored_bytes)
+    while place > 0 and place % len(character):
+        place = data.rfind(character, 0, place + len(character) - 1)
+    return place + len(character) if place >= 0 else 0
 
 
-def _decode(data: bytes, source: str, first_line: int) -> tuple[str, int | None]:
+def _decode(data: bytes, source: str, first_line: int, follows_utf8: bool) -> tuple[str, int | None]:
     """The text, and if that is Windows-1252, the first line that is not UTF-8."""
     dammit = UnicodeDammit(data, user_encodings=_ENCODINGS)
     text, mark = dammit.unicode_markup or "", dammit.detector.sniffed_encoding
@@ -66,7 +74,7 @@ def _decode(data: bytes, source: str, first_line: int) -> tuple[str, int | None]
         text = dammit.markup.decode(expected, "replace")
 
     def line_of(character: str, within: str) -> int:
-        return first_line + within.count("\n", 0, within.find(character))
+        return first_line + len(re.findall("\r\n?|\n", within.partition(character)[0]))
 
     if "\0" in text:
         raise InputError(
@@ -80,6 +88,10 @@ def _decode(data: bytes, source: str, first_line: int) -> tuple[str, int | None]
         raise InputError(
             f"{source} ends with Ctrl-Z, which the Windows `copy` command adds. Remove it, or use `copy /b`."
         )
-    if dammit.original_encoding == "windows-1252":
-        return text, line_of("\ufffd", dammit.markup.decode(expected, "replace"))
-    return text, None
+    if dammit.original_encoding != "windows-1252":
+        return text, None
+    as_utf8 = dammit.markup.decode(expected, "replace")
+    line = line_of("\ufffd", as_utf8)
+    if follows_utf8 or not as_utf8.partition("\ufffd")[0].isascii():  # as Windows-1252, those letters would be garbled
+        raise InputError(f"{source}, line {line}: not UTF-8, unlike the text before it. Save it all as UTF-8.")
+    return text, line

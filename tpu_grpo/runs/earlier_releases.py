@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING
 
 from etils import epath
 
-from tpu_grpo.config.marks import refuse_credentials, written_credentials
+from tpu_grpo.config.marks import written_credentials
 from tpu_grpo.config.schema import Config
 from tpu_grpo.protocols import Fields
 from tpu_grpo.records import ENVIRONMENT
 from tpu_grpo.runs import storage
-from tpu_grpo.system import terminal
 
 if TYPE_CHECKING:
     from tpu_grpo.runs.folder import RunFolder
@@ -51,11 +50,9 @@ def run_id(run: "RunFolder") -> str:
     return run.fingerprint(RUN_ID) or hashlib.sha256(str(run.path).encode()).hexdigest()[:16]
 
 
-def check_credentials(config: Config, run: "RunFolder | None") -> None:
-    """Refuses one that the config writes out, unless the run has trained with it already."""
-    if written_credentials(config):
-        refuse_credentials(config, run.config() if run and run.has_trained() else None)
-        terminal.warn("The run's config.yaml holds a credential. Override it with ${env:NAME} to take it out.")
+def config_with_credentials(run: "RunFolder | None") -> Config | None:
+    """The stored config, whose written credentials the run may go on with. A new run may have none."""
+    return run.config() if run and run.has_trained() else None
 
 
 def protect_credentials(config: Config, file: epath.Path) -> None:

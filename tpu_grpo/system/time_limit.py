@@ -62,9 +62,10 @@ class EventLoop:
         # Unless it is in the background, a loop that is still running belongs to an abandoned thread.
         if self._loop is None or (self._loop.is_running() and not self._in_background):
             self._loop = asyncio.new_event_loop()
-            self._loop.set_default_executor(_DaemonExecutor())
-            if self._in_background:
+            if self._in_background:  # it keeps asyncio's pool, whose threads last: a client may be bound to one
                 _DaemonExecutor().submit(_serve, self._loop)
+            else:
+                self._loop.set_default_executor(_DaemonExecutor())
         loop = self._loop
         if self._in_background:
             return asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, None), loop).result()

@@ -98,7 +98,7 @@ def json_rows(lines: Iterator[str], name: str) -> Iterator[PlacedRow]:
 
 def _parse_json(text: str, source: str, first_line: int) -> object:
     try:
-        return json.loads(text, object_pairs_hook=_unique_keys)
+        return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         line = first_line + text.count("\n", 0, min(error.pos, len(text.rstrip())))
         if error.msg == "Extra data":
@@ -107,12 +107,15 @@ def _parse_json(text: str, source: str, first_line: int) -> object:
                 "together. Write one object a line with nothing after it, as `jq -c .` does, or put all in one list."
             ) from None
         # A row that lacks its closing brace is noticed only where the next one starts, so both lines are named.
-        fault = f"{error.msg.removesuffix(' at')} at column {error.colno} of line {line}"
+        is_last_comma = text[: error.pos].rstrip().endswith(",") and text.startswith(("]", "}"), error.pos)
+        cause = "a comma that nothing follows, before" if is_last_comma else f"{error.msg.removesuffix(' at')} at"
+        fault = f"{cause} column {error.colno} of line {line}"
         raise InputError(f"{source} {first_line}: not valid JSON ({fault}). Correct or complete it.") from None
     except RecursionError:
         raise InputError(f"{source} {first_line}: {TOO_DEEP}. Flatten that row.") from None
     except ValueError as error:
-        raise InputError(f"{source} {first_line}: {error}. Correct that row.") from None
+        later = " or later" if "\n" in text else ""
+        raise InputError(f"{source} {first_line}{later}: {error}. Correct that row.") from None
 
 
 def _unique_keys(pairs: list[tuple[str, object]]) -> Row:
@@ -121,6 +124,9 @@ def _unique_keys(pairs: list[tuple[str, object]]) -> Row:
         keys = [key for key, _ in pairs]
         raise ValueError(f"the key {max(keys, key=keys.count)!r} appears twice in {row!r:.60}")
     return row
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)  # json.loads would make one for each line
 
 
 def _placed(source: str, number: int, value: object) -> PlacedRow:

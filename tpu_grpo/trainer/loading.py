@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tpu_grpo.config.marks import refuse_credentials, written_credentials
 from tpu_grpo.config.schema import SELF_VERIFICATION, Config, Data, Episodes
 from tpu_grpo.episodes.actions import parse_action
 from tpu_grpo.episodes.environment import EnvironmentPlayer
@@ -71,7 +72,9 @@ def load_inputs(config: Config, run: RunFolder | None = None, supplied: Supplied
     supplied = supplied or Supplied()
     if run is None and storage.is_local(storage.locate(config.run.dir)):
         run = RunFolder(config.run.dir, leader=False)
-    earlier_releases.check_credentials(config, run)
+    if written_credentials(config):
+        refuse_credentials(config, earlier_releases.config_with_credentials(run))
+        terminal.warn("The run's config.yaml holds a credential. Override it with ${env:NAME} to take it out.")
     cautions.warn_of_idle_settings(config.rl, config.train.minibatches)
     cautions.warn_of_mistyped_stops(config.rollout.stop)
     rewards = _load_rewards(config, supplied)

@@ -123,7 +123,7 @@ class Scorer:
 
     def as_stored(self, params: Params) -> Params:
         """Those of the weights that the model reads as they are."""
-        # Packs are looked up in the float32 embedding, so that a frequent token's gradient sums accurately.
+        # Tokens are looked up in the float32 embedding, so that a frequent token's gradient sums accurately.
         return {path: x for path, x in params.items() if path in (EMBEDDING, FINAL_NORM)}
 
     def rearranged(self, params: Params) -> Params:
