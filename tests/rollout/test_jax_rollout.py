@@ -163,8 +163,9 @@ def test_the_ledger_where_pad_is_eos():
         ledger.lookup([[2, 5, 2, 6]], [[7, 8, 2, 2, 2]], [[1, 1, 1, 1, 0]])
 
 
-def test_the_ledger_forgets_its_oldest_rows_past_its_cap():
-    ledger = Ledger([0], max_rows=2)
+def test_the_ledger_forgets_its_oldest_samples_past_its_cap(monkeypatch):
+    monkeypatch.setattr("tpu_grpo.rollout.tunix.ledger.MAX_SAMPLES", 2)
+    ledger = Ledger([0])
     for token in (4, 5, 6):
         ledger.record([1], sample([token], -token), replace=True)
     assert ledger.lookup([[1], [1]], [[5], [6]], None).tolist() == [[-5], [-6]]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import stats
+from scipy import special  # scipy.stats takes a second to import
 
 from tpu_grpo.protocols import Fields
 
@@ -31,13 +31,13 @@ def mean_interval(values: NDArray[np.float64], confidence: float = 0.95) -> Esti
     centre, count = float(np.mean(values)), len(values)
     if count < 2:
         return Estimate(centre, -math.inf, math.inf)
-    margin = stats.t.ppf((1 + confidence) / 2, count - 1) * np.std(values, ddof=1) / math.sqrt(count)
+    margin = special.stdtrit(count - 1, (1 + confidence) / 2) * np.std(values, ddof=1) / math.sqrt(count)
     return Estimate(centre, centre - margin, centre + margin)
 
 
 def rate_interval(rates: Sequence[float]) -> Estimate:
     """Wilson's score interval. It is conservative where a task's rate is a fraction, which varies less."""
-    rate, count, z = float(np.mean(rates)), len(rates), stats.norm.ppf(0.975)
+    rate, count, z = float(np.mean(rates)), len(rates), special.ndtri(0.975)
     centre = (count * rate + z**2 / 2) / (count + z**2)
     margin = z * math.sqrt(count * rate * (1 - rate) + z**2 / 4) / (count + z**2)
     return Estimate(rate, max(centre - margin, 0), min(centre + margin, 1))

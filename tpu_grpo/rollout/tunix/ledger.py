@@ -9,20 +9,20 @@ from numpy.typing import ArrayLike, NDArray
 from tpu_grpo.rollout.requests import Sample
 from tpu_grpo.rollout.tunix.padding import length_mask, mask_extent, pad_logprobs
 
-MAX_ROWS = 65_536
+MAX_SAMPLES = 65_536
 """Bounds the ledger's memory for a caller that samples on and on without a weight sync."""
 
 
 class Ledger:
-    """Holds the latest `max_rows` distinct rows. Prompts may be padded on the left, completions on the right."""
+    """Holds the latest `MAX_SAMPLES` distinct samples. Prompts may be padded on the left, completions on the right."""
 
-    def __init__(self, pad_ids: Collection[int], max_rows: int = MAX_ROWS) -> None:
-        self._pad_ids, self._max_rows = list(pad_ids), max_rows
+    def __init__(self, pad_ids: Collection[int]) -> None:
+        self._pad_ids = list(pad_ids)
         self._by_prompt: dict[bytes, dict[bytes, Sample]] = {}
         self._age: OrderedDict[tuple[bytes, bytes], None] = OrderedDict()
 
     def clear(self) -> None:
-        """Forgets every row, as is due when the weights change."""
+        """Forgets every sample, as is due when the weights change."""
         self._by_prompt.clear()
         self._age.clear()
 
@@ -34,7 +34,7 @@ class Ledger:
             self._by_prompt.setdefault(prompt_key, {})[completion_key] = sample
         self._age[key] = None
         self._age.move_to_end(key)
-        if len(self._age) > self._max_rows:
+        if len(self._age) > MAX_SAMPLES:
             (prompt_key, completion_key), _ = self._age.popitem(last=False)
             del self._by_prompt[prompt_key][completion_key]
             if not self._by_prompt[prompt_key]:
@@ -73,7 +73,7 @@ class Ledger:
                     return sample.logprobs
         raise ValueError(
             f"Row {index} is not among the rows sampled since the last weight sync (the latest "
-            f"{self._max_rows} are kept), so the sampler has no logprobs for it. Pass the tokens that "
+            f"{MAX_SAMPLES} are kept), so the sampler has no logprobs for it. Pass the tokens that "
             "generate returned, before the next sync, with a mask that covers only those; to score other "
             "tokens, use completion_logprobs."
         )

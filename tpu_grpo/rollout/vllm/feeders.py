@@ -9,7 +9,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, override
 
 from tpu_grpo.errors import RunError
 from tpu_grpo.rollout.vllm.protocols import LLMEngine, Parameters
@@ -83,8 +83,8 @@ class SteppingFeeder(Feeder):
         self._futures: dict[str, Future] = {}
         self._failure: Exception | None = None
 
+    @override
     def submit(self, orders: Mapping[str, Order]) -> list[Future]:
-        """Queues the requests under these names, in order."""
         return self._call(self._submit, orders)
 
     def work(self, futures: Collection[Future]) -> None:
@@ -96,8 +96,8 @@ class SteppingFeeder(Feeder):
         with contextlib.suppress(Exception):
             self._call(self._fatal_if_it_fails, lambda: self._abort(names))
 
+    @override
     def clear_prefix_cache(self) -> None:
-        """Raises RunError if vLLM refuses."""
         self._call(self._clear_prefix_cache)
 
     def _call[T](self, function: Callable[..., T], *arguments: object) -> T:
@@ -141,8 +141,8 @@ class ServerFeeder(Feeder):
         super().__init__(server.llm_engine)
         self._server = server
 
+    @override
     def submit(self, orders: Mapping[str, Order]) -> list[Future]:
-        """Queues the requests under these names, in order."""
         requests = [
             {"request_id": name, "prompt": prompt, "params": params} for name, (prompt, params) in orders.items()
         ]
@@ -155,8 +155,8 @@ class ServerFeeder(Feeder):
         if failure and not done:  # the server's thread has ended, and would never answer
             raise RunError(f"vLLM cannot go on after an earlier failure: {failure!r}") from failure
 
+    @override
     def abort(self, names: Collection[str]) -> None:
-        """Drops those of the requests that have not ended."""
         if self._server.last_error:
             return
         for name in names:
@@ -164,8 +164,8 @@ class ServerFeeder(Feeder):
         with self._server._engine_lock:
             self._settle()
 
+    @override
     def clear_prefix_cache(self) -> None:
-        """Raises RunError if vLLM refuses."""
         with self._server._engine_lock:
             self._clear_prefix_cache()
 
