@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from tests.agents.fixtures.playing import TOKENIZER, play, task, texts
+from tests.clock import PATIENCE
 from tpu_grpo import capture_stream, capture_tokens
 from tpu_grpo.agents.endpoint import Endpoint
 from tpu_grpo.agents.serving import MAX_BODY_BYTES
@@ -184,7 +185,7 @@ def test_what_cannot_be_honoured_is_refused_and_samples_nothing(episodes):
 
 
 def test_a_wrong_key_another_episodes_and_a_finished_one_are_refused(episodes):
-    clients, together = [], threading.Barrier(2, timeout=30)
+    clients, together = [], threading.Barrier(2, timeout=PATIENCE)
 
     def agent(client):
         clients.append(client)
@@ -212,15 +213,33 @@ def test_an_episodes_parallel_calls_are_all_answered(episodes):
         assert sorted(trained[0] for _, trained in texts(seat)) == list("ABCD")
 
 
-def test_a_call_that_the_client_retries_is_sampled_once(episodes):
+def test_a_call_that_the_client_retries_is_sampled_once_and_one_that_the_agent_repeats_again(episodes):
+    sampling, retried, attempts, replies = threading.Event(), threading.Event(), [], iter("ABC")
+
     def slow(_):
-        threading.Event().wait(0.4)
-        return "A"
+        sampling.set()
+        retried.wait(PATIENCE)
+        return next(replies)
+
+    def trace(event, _):
+        if event == "http11.receive_response_headers.started":  # the request is out, and its time limit starts
+            sampling.wait(PATIENCE)
+            if len(attempts) > 1:
+                retried.set()
+
+    def impatient_at_first(request):
+        attempts.append(request)
+        request.extensions["trace"] = trace
+        request.extensions["timeout"] = {"read": 0.01 if len(attempts) == 1 else PATIENCE}
 
     def agent(client):
-        assert ask(client.with_options(timeout=0.2, max_retries=5), "a").choices[0].message.content == "A"
+        with openai.DefaultHttpxClient(event_hooks={"request": [impatient_at_first]}) as http:
+            retrying = client.with_options(http_client=http, max_retries=1)
+            assert [ask(retrying, "a").choices[0].message.content for _ in range(2)] == ["A", "B"]
 
-    assert len(texts(*episodes(agent, model=slow))) == 1
+    (seat,) = episodes(agent, model=slow)
+    assert len(attempts) == 3
+    assert [trained for _, trained in texts(seat)] == ["A<eos>", "B<eos>"]
 
 
 def test_a_call_of_the_responses_api_is_told_the_setting_that_works(episodes):
