@@ -29,6 +29,7 @@ import jax
 import pytest
 
 from tests import tiny
+from tests.clock import Clock
 from tpu_grpo.system import extras
 
 # A worker holds millions of the libraries' objects, and by default would spend a tenth of its time walking them.
@@ -39,6 +40,12 @@ gc.set_threshold(100_000)
 def checkpoint(tmp_path_factory):
     """`checkpoint(variant)` is the folder of a small random model."""
     return functools.cache(lambda variant: tiny.write(tmp_path_factory.mktemp(variant), variant))
+
+
+@pytest.fixture
+def episode_clock(monkeypatch):
+    """The clock that `episode.timeout` is measured on."""
+    return Clock(monkeypatch, "tpu_grpo.episodes.driver")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,13 +4,14 @@ import contextlib
 import logging
 import subprocess
 import sys
-import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.agents.fixtures.playing import config, play, task, texts
+from tests.clock import eventually
 from tpu_grpo.agents.agent import AgentPlayer
 from tpu_grpo.errors import InputError
 
@@ -52,13 +53,6 @@ def alive(pids):
             if psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE:
                 found.append(pid)
     return found
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_64_concurrent_episodes_never_mix_their_tokens(player):
@@ -120,16 +114,20 @@ def test_an_agent_that_ignores_a_spent_budget_is_ended_and_scored(player):
     assert seat.error is None and seat.session.transcript.exhausted
 
 
-def test_an_agent_that_finishes_crashes_or_hangs_leaves_no_process(player, tmp_path):
+def test_an_agent_that_finishes_crashes_or_hangs_leaves_no_process(player, tmp_path, episode_clock):
     tasks = [task(kind="with_children", value=how, pids=str(tmp_path / how)) for how in ("finish", "crash", "hang")]
     finished, crashed = play(player, tasks[:2])
-    (hung,) = play(player, tasks[2:], timeout=2)
+    with ThreadPoolExecutor(1) as pool:
+        playing = pool.submit(play, player, tasks[2:], timeout=2)
+        eventually(lambda: (tmp_path / "hang.begun").exists() or playing.done())
+        episode_clock.advance(3)
+    (hung,) = playing.result()
     assert finished.error is None
     assert crashed.outcome is None and "ended by a signal" in crashed.error
     assert hung.outcome is None and "episode.timeout" in hung.error
     pids = [pid for path in tmp_path.iterdir() for pid in path.read_text().split()]
     assert len(pids) == 12
-    eventually(lambda: not alive(pids), 5)
+    eventually(lambda: not alive(pids))
 
 
 def test_a_killed_trainer_leaves_no_process(tmp_path):
@@ -143,7 +141,7 @@ def test_a_killed_trainer_leaves_no_process(tmp_path):
             assert len(alive(pids)) == 5
         finally:
             process.kill()
-    eventually(lambda: not alive(pids), 15)
+    eventually(lambda: not alive(pids))
 
 
 def test_a_command_gets_its_task_as_data(tmp_path):

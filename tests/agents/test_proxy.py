@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
+import http.client
 import json
+import select
 import signal
 import socket
 import subprocess
 import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,6 +19,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from tests import support
+from tests.clock import PATIENCE, eventually
 from tpu_grpo import read_recording
 from tpu_grpo.agents import serving
 from tpu_grpo.agents.proxy import Proxy
@@ -118,7 +119,7 @@ def test_tool_calls_choices_and_completions_are_recorded(client, out):
 def test_a_stream_flows_and_is_recorded_before_the_client_sees_it_finish(client, upstream, out):
     upstream.resume.clear()
     text, recorded_at_finish = "", []
-    for chunk in ask(client, STREAM, user="pause", timeout=20):
+    for chunk in ask(client, STREAM, user="pause", timeout=PATIENCE):
         upstream.resume.set()
         text += chunk.choices[0].delta.content or ""
         if chunk.choices[0].finish_reason:
@@ -157,38 +158,39 @@ def test_a_stream_that_either_side_breaks_off_leaves_no_record(client, upstream,
     upstream.resume.clear()
     with ask(client, STREAM, user="pause") as stream:
         next(stream)
-    deadline = time.monotonic() + 20
-    while "left in the middle" not in capsys.readouterr().err:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    eventually(lambda: "left in the middle" in capsys.readouterr().err)
     assert out.read_bytes() == b""
 
 
 @pytest.mark.parametrize(
-    ("call", "sent"),
+    ("body", "sent"),
     [
-        (lambda client: ask(client, WHOLE), b""),
-        (lambda client: ask(client, WHOLE), b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\n{"),
-        (lambda client: ask(client, STREAM), b""),
-        (lambda client: client.models.list(), b""),
+        ({"stream": False}, b""),
+        ({"stream": False}, b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\n{"),
+        ({"stream": True}, b""),
+        (None, b""),
     ],
     ids=["whole", "half read", "stream before its headers", "models"],
 )
-def test_a_call_that_its_client_abandons_is_closed_upstream(out, call, sent):
+def test_a_call_that_its_client_abandons_is_closed_upstream(out, body, sent):
+    chat = {"model": "any", "messages": [{"role": "user", "content": "Hi"}]}
+    call = ("POST", "/v1/chat/completions", json.dumps(chat | body)) if body else ("GET", "/v1/models")
     with (
         socket.create_server((serving.LOOPBACK, 0)) as listener,
         running(f"http://{serving.LOOPBACK}:{listener.getsockname()[1]}", out) as client,
-        ThreadPoolExecutor(1) as pool,
+        contextlib.closing(http.client.HTTPConnection(client.base_url.host, client.base_url.port)) as caller,
     ):
-        abandoned = pool.submit(call, client.with_options(timeout=0.5))
-        listener.settimeout(10)
+        caller.request(*call, headers={"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"})
+        listener.settimeout(PATIENCE)
         with listener.accept()[0] as connection:
-            connection.settimeout(10)
+            connection.settimeout(PATIENCE)
             assert connection.recv(1 << 16)
             connection.sendall(sent)
+            client.post("/episodes", cast_to=object)  # a round trip, in which the proxy reads what was sent
+            assert select.select([caller.sock], [], [], 0)[0] == [], "the call has no answer yet"
+            caller.close()
             while connection.recv(1 << 16):  # times out unless the proxy hangs up
                 pass
-        assert isinstance(abandoned.exception(), openai.APITimeoutError)
     assert out.read_bytes() == b""
 
 

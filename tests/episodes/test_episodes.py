@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from tunix.rl.agentic.environments.task_environment import TaskEnvironment
 
+from tests.clock import PATIENCE, eventually
 from tests.rewards_by_name import load_reward
 from tests.scripted import AB, EOS, PLAIN, Scripted, environment, tokenizer
 from tpu_grpo import cli, parse_action
@@ -195,7 +196,7 @@ def test_an_unparsable_action_goes_back_to_the_model_and_is_counted():
 
 
 def test_episodes_in_lockstep_advance_together_and_their_steps_overlap():
-    everyone = threading.Barrier(12, timeout=20)
+    everyone = threading.Barrier(12, timeout=PATIENCE)
     env = environment(lambda env, _: (everyone.wait() and "o", 1, env.turn == 3, {}))
     episodes, batches, _ = play(env, "x", "episode.lockstep=true", prompts="QRS", size=4)
     assert [len(batch) for batch in batches] == [12, 12, 12]
@@ -204,7 +205,7 @@ def test_episodes_in_lockstep_advance_together_and_their_steps_overlap():
 
 
 def test_an_episode_does_not_wait_for_a_slow_one():
-    others_done = threading.Barrier(3, timeout=20)
+    others_done = threading.Barrier(3, timeout=PATIENCE)
 
     def step(env, _):
         slow = env.task["id"] == "0"
@@ -226,7 +227,7 @@ def test_the_next_episode_starts_as_soon_as_one_has_closed_and_no_sooner():
             last_started.set()
         return ""
 
-    env = environment(lambda env, _: ("", env.task["id"] != "0" or last_started.wait(20), True, {}))
+    env = environment(lambda env, _: ("", env.task["id"] != "0" or last_started.wait(PATIENCE), True, {}))
     env.reset, env.close = reset, lambda self: (time.sleep(0.05), alive.remove(self))
     episodes, *_ = play(env, "x", "episode.max_concurrent=2", prompts="QRSTU")
     assert [episode.reward for episode in episodes] == [1] * 5
@@ -247,8 +248,8 @@ def test_an_episode_has_the_same_random_streams_in_and_out_of_lockstep():
     )
 
 
-def test_the_time_limit_is_for_each_episodes_own_step():
-    env = environment(lambda env, _: (time.sleep(0.2) or "o", 1, env.turn == 8, {}))
+def test_the_time_limit_is_for_each_episodes_own_step(episode_clock):
+    env = environment(lambda env, _: (episode_clock.advance_until_seen(0.2) or "o", 1, env.turn == 8, {}))
     (episode,), *_ = play(env, "x", "episode.timeout=1")
     assert episode.reward == 8
 
@@ -257,21 +258,32 @@ def test_the_time_limit_is_for_each_episodes_own_step():
     ("fault", "message"),
     [
         (lambda: 1 / 0, "ZeroDivisionError"),
-        (lambda: time.sleep(5), "longer than episode.timeout"),
+        ("hang", "longer than episode.timeout"),
         (lambda: ("o", float("nan"), True, {}), "not a finite number"),
         (lambda: (np.zeros((2, 2, 3)), 0, False, {}), "images"),
         (lambda: "o", "not \\(observation"),
     ],
 )
-def test_a_failed_episode_is_unscored_counted_and_closed(fault, message):
+def test_a_failed_episode_is_unscored_counted_and_closed(episode_clock, fault, message):
+    def play_with_fault(prompts, closed):
+        def step(env, _):
+            if env.task["id"] != "1":
+                return "", 1, True, {}
+            if fault != "hang":
+                return fault()
+            eventually(lambda: len(closed) == len(prompts) - 1)
+            episode_clock.advance(2)
+            return time.sleep(PATIENCE)
+
+        return play(environment(step, closed), "x", "episode.timeout=1", prompts=prompts)
+
     closed = []
-    env = environment(lambda env, _: fault() if env.task["id"] == "1" else ("", 1, True, {}), closed)
-    episodes, _, groups = play(env, "x", "episode.timeout=1", prompts="QRST")
+    episodes, _, groups = play_with_fault("QRST", closed)
     assert [episode.reward for episode in episodes] == [1, None, 1, 1]
     assert sorted(closed) == ["0", "1", "2", "3"]
     assert group_metrics(groups)["episodes/failed"] == 1
     with pytest.raises(RunError, match=f"1 of 2 episodes failed.*task '1'.*{message}"):
-        play(env, "x", "episode.timeout=1", prompts="QR")
+        play_with_fault("QR", [])
 
 
 async def _raising_close(_):
@@ -284,13 +296,19 @@ async def _raising_close(_):
         (lambda _: 1 / 0, "ZeroDivisionError"),
         (lambda _: sys.exit(3), "SystemExit"),
         (_raising_close, "OSError"),
-        (lambda _: time.sleep(5), "longer than 0.5 s"),
-        (lambda _: asyncio.sleep(5), "longer than 0.5 s"),
+        (lambda _: time.sleep(PATIENCE), "longer than 0.5 s"),
+        (lambda _: asyncio.sleep(PATIENCE), "longer than 0.5 s"),
     ],
 )
-def test_a_close_that_raises_or_hangs_leaves_the_reward_and_warns(capsys, close, cause):
+def test_a_close_that_raises_or_hangs_leaves_the_reward_and_warns(capsys, episode_clock, close, cause):
+    both_closing = threading.Barrier(2, lambda: episode_clock.advance(1 if "longer" in cause else 0), PATIENCE)
+
+    def close_together(env):
+        both_closing.wait()
+        return close(env)
+
     env = environment(lambda env, _: ("o", 1, env.turn > int(env.task["id"]), {}))
-    env.close = close
+    env.close = close_together
     episodes, *_ = play(env, "x", "episode.timeout=0.5", prompts="QR")
     assert [(episode.reward, episode.error) for episode in episodes] == [(1, None), (2, None)]
     (warning,) = capsys.readouterr().err.splitlines()
@@ -306,7 +324,7 @@ def test_a_slow_close_holds_up_no_round_and_is_waited_for(capsys):
         return "o", 1, env.turn > int(env.task["id"]), {}
 
     def close(_):
-        in_time = last_step.wait(5)
+        in_time = last_step.wait(PATIENCE)
         time.sleep(0.1)
         closed.append(in_time)
 

@@ -183,6 +183,7 @@ def test_formulas_work_off_the_main_thread(capfd):
 def test_an_endless_comparison_is_wrong_and_the_next_one_works(capfd):
     with contextlib.closing(MathProcess(seconds=0.5)) as process:
         assert not process.equal("2", "9^{9^{9^{9}}}")
+        process._command[-1] = "60"  # the next child's limit, which a busy host must not reach
         assert process.equal("1 + 1", "2")
     assert capfd.readouterr() == ("", "")
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from tests import support
+from tests.clock import PATIENCE, Clock
 from tests.rewards_by_name import load_reward
 from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.records import Task
@@ -27,7 +28,7 @@ A, B = task("a", answer="1"), task("b", answer="2", hint="h")
 TASKS, COMPLETIONS = [A, A, B, B], ["1", "x", "2", "bad"]
 
 
-def totals(function, timeout=5, tasks=TASKS):
+def totals(function, timeout=PATIENCE, tasks=TASKS):
     with contextlib.closing(RewardCaller([RewardFunction("mine", function)], timeout)) as scorer:
         return [score.total for score in scorer.score(support.completions(tasks, COMPLETIONS))]
 
@@ -144,17 +145,25 @@ OUTLASTED = []
 """Gets an item whenever a hang comes to its own end."""
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    return Clock(monkeypatch, RewardCaller.__module__, "tpu_grpo.system.time_limit")
+
+
 def sleeps(completions):
     if "bad" in completions:
-        OUTLASTED.append(time.sleep(60))
+        OUTLASTED.append(time.sleep(PATIENCE))
     return [0] * len(completions)
 
 
 def spins_after_its_own_alarm(completions):
     signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))  # Fails off the main thread.
     signal.alarm(0)
-    while "bad" in completions:
-        pass
+    if "bad" in completions:
+        end = time.monotonic() + PATIENCE
+        while time.monotonic() < end:
+            pass
+        OUTLASTED.append(None)
     return [0] * len(completions)
 
 
@@ -166,7 +175,7 @@ def swallows_the_interrupt(completions):
 
 async def awaits(completions):
     if "bad" in completions:
-        OUTLASTED.append(await asyncio.sleep(60))
+        OUTLASTED.append(await asyncio.sleep(PATIENCE))
     return [0] * len(completions)
 
 
@@ -177,28 +186,34 @@ async def blocks_the_loop(completions):
 @pytest.mark.parametrize(
     "function", [sleeps, spins_after_its_own_alarm, swallows_the_interrupt, awaits, blocks_the_loop]
 )
-def test_a_hang_is_stopped(function):
+def test_a_hang_is_stopped(clock, function):
+    def overdue_if_bad(completions):
+        clock.advance(1 if "bad" in completions else 0)
+        return function(completions)
+
     with pytest.raises(RunError, match=r"'mine' did not finish within 0.3 s on task 'b'"):
-        totals(function, timeout=0.3)
+        totals(overdue_if_bad, timeout=0.3)
     assert not OUTLASTED
 
 
-def test_a_hang_is_reported_off_the_main_thread():
+def test_a_hang_is_reported_off_the_main_thread(clock):
+    """Here the limit is in real seconds, so the task that hangs comes first: no other has to be quick."""
     reported = threading.Event()
 
     def waits(completions):
-        if "bad" in completions:
-            reported.wait(60)
+        if "x" in completions:
+            reported.wait(PATIENCE)
         return [0] * len(completions)
 
-    with ThreadPoolExecutor() as pool, pytest.raises(RunError, match="task 'b'"):
+    with ThreadPoolExecutor() as pool, pytest.raises(RunError, match="on task 'a'"):
         pool.submit(totals, waits, 0.3).result()
     reported.set()
 
 
-def test_a_slow_function_blames_no_single_task():
+def test_a_slow_function_blames_no_single_task(clock):
     def slow(completions):
-        time.sleep(0.08 * len(completions))
+        clock.advance(0.08 * len(completions))
+        signal.raise_signal(signal.SIGVTALRM)  # as the watchdog does, to have the time limit checked
         return [0] * len(completions)
 
     with pytest.raises(RunError, match="batch of tasks '0', '1', '2', '3'"):
@@ -224,7 +239,7 @@ async def hang(completions):
     {body}
 calling.RewardCaller([keywords.RewardFunction("hang", hang)], 0.1).score([keywords.Completion(Task("t", []), "x")])
 """
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=30)
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=PATIENCE)
     assert result.returncode == 1
     assert "'hang' did not finish within 0.1 s on task 't'" in result.stderr
 
@@ -282,8 +297,10 @@ CHILDREN = """
 import multiprocessing, time
 def one(): return 1
 def f(completions):
-    forked = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
-    forked.start(), time.sleep(0.3), forked.terminate(), forked.join()
+    context = multiprocessing.get_context("fork")
+    running = context.Event()
+    forked = context.Process(target=lambda: (running.set(), time.sleep(60)))
+    forked.start(), running.wait(60), forked.terminate(), forked.join()
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         return [forked.exitcode, pool.apply_async(one).get(60)]
 """
@@ -313,5 +330,5 @@ reward = load_reward("regex_format", args={"pattern": r"^(\w+\s?)+$"})
 sentence = "one two three four five six seven eight nine ten eleven twelve thirteen fourteen."
 calling.RewardCaller([reward], 0.5).score([keywords.Completion(Task("t", []), sentence)])
 """
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=30)
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=PATIENCE)
     assert "RunError: Reward 'regex_format' did not finish within 0.5 s on task 't'" in result.stderr

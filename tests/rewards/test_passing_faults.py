@@ -21,6 +21,7 @@ import pytest
 import requests
 
 from tests import support
+from tests.clock import PATIENCE
 from tpu_grpo import cli
 from tpu_grpo.errors import InputError, RunError, may_pass
 from tpu_grpo.records import Task
@@ -30,7 +31,6 @@ from tpu_grpo.system import hosts, terminal
 from tpu_grpo.tasks.history import History, TaskHook
 
 TASKS = [Task(name, [{"role": "user", "content": "q"}]) for name in "ab"]
-PATIENCE = 0.5
 
 
 class Judge(http.server.BaseHTTPRequestHandler):
@@ -39,9 +39,7 @@ class Judge(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = self.server.faults.pop(0) if self.server.faults else 200
-        if fault == "hang":
-            threading.Event().wait(2 * PATIENCE)
-        if fault in ("hang", "drop"):
+        if fault == "drop":
             return
         if isinstance(fault, dict):  # an event of a stream
             self.send_response(200)
@@ -79,31 +77,35 @@ def waits(monkeypatch):
     return seconds
 
 
-async def by_aiohttp(url):
-    async with aiohttp.ClientSession(raise_for_status=True, timeout=aiohttp.ClientTimeout(PATIENCE)) as session:
+async def by_aiohttp(url, limit):
+    async with aiohttp.ClientSession(raise_for_status=True, timeout=aiohttp.ClientTimeout(limit)) as session:
         response = await session.post(url)
         await response.read()
 
 
-async def in_a_task_group(url):
+async def in_a_task_group(url, limit):
     async with asyncio.TaskGroup() as group:
-        group.create_task(by_aiohttp(url))
+        group.create_task(by_aiohttp(url, limit))
 
 
 Judge.do_POST = Judge.do_GET  # aiohttp would repeat a dropped GET by itself
 CLIENTS = {
-    "httpx": lambda url: httpx.get(url, timeout=PATIENCE).raise_for_status(),
-    "requests": lambda url: requests.get(url, timeout=PATIENCE).raise_for_status(),
-    "openai": lambda url: openai.OpenAI(base_url=url, api_key="k", max_retries=0, timeout=PATIENCE).models.list(),
-    "urllib": lambda url: urllib.request.urlopen(url, timeout=PATIENCE).read(),
-    "aiohttp": lambda url: asyncio.run(by_aiohttp(url)),
-    "task group": lambda url: asyncio.run(in_a_task_group(url)),
+    "httpx": lambda url, limit: httpx.get(url, timeout=limit).raise_for_status(),
+    "requests": lambda url, limit: requests.get(url, timeout=limit).raise_for_status(),
+    "openai": lambda url, limit: openai.OpenAI(base_url=url, api_key="k", max_retries=0, timeout=limit).models.list(),
+    "urllib": lambda url, limit: urllib.request.urlopen(url, timeout=limit).read(),
+    "aiohttp": lambda url, limit: asyncio.run(by_aiohttp(url, limit)),
+    "task group": lambda url, limit: asyncio.run(in_a_task_group(url, limit)),
 }
 
 
-def caller(client, url):
+def caller(client, url, faults=()):
     def reward(completions):
-        CLIENTS[client](url)
+        if faults and faults[0] == "hang":  # only a call that can get no answer has a short limit
+            faults.pop(0)
+            with socket.create_server(("127.0.0.1", 0)) as mute:
+                CLIENTS[client](f"http://127.0.0.1:{mute.getsockname()[1]}", 0.1)
+        CLIENTS[client](url, PATIENCE)
         return [1] * len(completions)
 
     return RewardCaller([RewardFunction("judge", reward)], 30)
@@ -112,7 +114,7 @@ def caller(client, url):
 @pytest.mark.parametrize("client", CLIENTS)
 def test_a_passing_fault_is_retried_with_back_off_and_counted(judge, waits, capsys, client):
     judge.faults = [408, 429, 500, 503, "drop", "cut", "hang"]
-    rewards = caller(client, judge.url)
+    rewards = caller(client, judge.url, judge.faults)
     assert [score.total for score in rewards.score(support.completions(TASKS, ["x", "y"]))] == [1, 1]
     assert waits == [1, 2, 4, 8, 16, 32, 64]
     assert [count_retries(rewards), count_retries(rewards)] == [7, 0]

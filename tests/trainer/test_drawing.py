@@ -4,10 +4,12 @@ import dataclasses
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests import support
+from tests.clock import PATIENCE, eventually
 from tests.scripted import PLAIN, Scripted, environment, tokenizer
 from tpu_grpo import GRPOTrainer, cli
 from tpu_grpo.config.loading import load_config
@@ -161,23 +163,37 @@ def test_the_dapo_recipe_filters_on_accuracy():
     assert config.rl.dynamic_sampling and deciding.function == "math_answer"
 
 
-def test_sampling_goes_on_while_the_main_thread_scores_and_a_slow_reward_changes_nothing():
-    def run(seconds):
+def test_sampling_goes_on_while_the_main_thread_scores_and_a_slow_reward_changes_nothing(monkeypatch):
+    held = []
+
+    class HoldingPool(ThreadPoolExecutor):
+        """Starts the sampler only when the reward says so."""
+
+        def submit(self, sample, *arguments):
+            go = threading.Event()
+            sampling = super().submit(lambda: go.wait(PATIENCE) and sample(*arguments))
+            held.append((go, sampling))
+            return sampling
+
+    monkeypatch.setattr("tpu_grpo.trainer.dynamic_sampling.ThreadPoolExecutor", HoldingPool)
+
+    def run(outlasts_the_sampler):
         calls = []
 
         def reward(completions, differs):
             assert threading.current_thread() is threading.main_thread()
-            before = engine.iterations
-            time.sleep(seconds)
+            before, (go, sampling) = engine.iterations, held.pop()
+            go.set()
+            if outlasts_the_sampler:
+                sampling.result(PATIENCE)
             calls.append((completions, engine.iterations > before))
             return split(completions, differs)
 
         step, engine, _ = make(flags(1), reward=reward)
-        engine.pace = 0.002
         return step().metrics, [[r.seed for r in batch] for batch in engine.batches], *zip(*calls, strict=True)
 
-    *quick, _ = run(0)
-    *slow, overlapped = run(0.1)
+    *quick, _ = run(outlasts_the_sampler=False)
+    *slow, overlapped = run(outlasts_the_sampler=True)
     assert slow == quick
     assert 3 <= len(overlapped) <= 8 and sum(overlapped) >= len(overlapped) / 2
 
@@ -209,20 +225,38 @@ def test_episodes_that_are_not_needed_are_closed_between_their_steps_by_their_ow
     assert closed == [False] * len(started) and not capsys.readouterr().err
 
 
-def test_an_episode_that_is_not_needed_has_the_whole_time_limit_to_close_and_its_hang_is_reported(monkeypatch, capsys):
-    monkeypatch.setattr("tpu_grpo.episodes.driver._CLEANUP_SECONDS", 0.1)
-    closed, released = [], threading.Event()
+def test_an_episode_that_is_not_needed_has_the_whole_time_limit_to_close_and_its_hang_is_reported(
+    episode_clock, capsys
+):
+    closing, closed, may_close, released = [], [], threading.Event(), threading.Event()
 
     def step(env, _):
         if env.task["id"] == "12":
-            released.wait(30)
+            released.wait(PATIENCE)
         return "o", 0, int(env.task["id"]) < 8, {}
 
+    def close(env):
+        if env.task["id"] != "12":
+            closing.append(threading.current_thread())
+            may_close.wait(PATIENCE)
+        closed.append(env)
+
+    def let_time_pass():
+        eventually(lambda: len(closing) == 30)
+        episode_clock.advance_until_seen(90)  # far more than a run that is stopping gives them
+        may_close.set()
+        for thread in closing:
+            thread.join()
+        episode_clock.advance(20)
+
     env = environment(step)
-    env.close = lambda self: (time.sleep(0 if self.task["id"] == "12" else 0.5), closed.append(self))
-    settings = "episode.timeout=2", "rl.max_draw_factor=2", "rollout.max_completion_tokens=9000"
-    assert ids(make([True] * 99, *settings, rate=0.1, env=env)[0]().groups) == list(range(8))
-    assert len(closed) == 32
+    env.close = close
+    settings = "episode.timeout=100", "rl.max_draw_factor=2", "rollout.max_completion_tokens=9000"
+    with ThreadPoolExecutor(1) as pool:
+        passing = pool.submit(let_time_pass)
+        assert ids(make([True] * 99, *settings, rate=0.1, env=env)[0]().groups) == list(range(8))
+        assert len(closed) == 32
+    passing.result()
     released.set()
     (warning,) = capsys.readouterr().err.splitlines()
     assert "2 episodes that were no longer needed" in warning and "'12'" in warning
