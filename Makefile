@@ -7,7 +7,8 @@ COMPILE := $(UV) pip compile --quiet --python-version 3.12 --no-annotate --no-he
 	--excludes requirements/excludes.txt
 ENGINES := --extra vllm --extra maxtext --extra wandb --override requirements/overrides.txt \
 	--python-platform x86_64-manylinux_2_35
-PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+# With huge pages, the tests' processes spend less time in page faults.
+PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 # Without .pyc files the libraries import several times slower.
 unexport PYTHONDONTWRITEBYTECODE
@@ -32,11 +33,11 @@ test: .venv/.base
 
 test-full: .venv/.test  ## the second tier alone: Transformers with torch, the vLLM engine, lowering for a TPU
 	.ci/install-kubernetes
-	$(PYTEST) -m "full or compiler" $(ARGS)
+	$(PYTEST) -m "full and not slow or compiler" $(ARGS)
 
 test-all: test test-full
 
-test-slow: .venv/.base  ## what CI has no time for: more kills, signals, hosts and agents
+test-slow: .venv/.test  ## what CI has no time for: more kills, signals, hosts, agents and sizes, and all of SmolLM2
 	$(PYTEST) -m slow $(ARGS)
 
 test-compiler: tpu  ## the tests that need the TPU's compiler, which CI lists as skipped

@@ -3,12 +3,13 @@ import os
 # Before JAX starts: 8 simulated devices, and no metadata queries or usage reports from the TPU libraries.
 os.environ.update(
     # The models are tiny, so compiling them well would take longer than running them badly. Runs that must learn
-    # have XLA's defaults: see `support.environment`.
+    # have `support.LONG_RUN`.
     XLA_FLAGS=(
         "--xla_force_host_platform_device_count=8 --xla_backend_optimization_level=0 "
         "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
-        "--xla_llvm_disable_expensive_passes=true"
+        "--xla_llvm_disable_expensive_passes=true --xla_cpu_multi_thread_eigen=false"
     ),
+    JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0",  # lowering would write pytest's deep stack into every operation
     JAX_PLATFORMS="cpu",
     TPU_SKIP_MDS_QUERY="1",
     NO_GCE_CHECK="true",
@@ -42,6 +43,12 @@ def checkpoint(tmp_path_factory):
     return functools.cache(lambda variant: tiny.write(tmp_path_factory.mktemp(variant), variant))
 
 
+@pytest.fixture(scope="session")
+def short_smollm2(tmp_path_factory):
+    """The folder of SmolLM2 as it is published, but for all layers after the second: a fifth of the time to run."""
+    return tiny.first_layers(tmp_path_factory.mktemp("smollm2"), tiny.SMOLLM2, 2)
+
+
 @pytest.fixture
 def episode_clock(monkeypatch):
     """The clock that `episode.timeout` is measured on."""
@@ -53,18 +60,36 @@ def compile_cache(tmp_path_factory):
     """Tests and the commands that they start share compiled programs, for this test run only."""
     root = tmp_path_factory.getbasetemp()
     folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "compile-cache"
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["VLLM_XLA_CACHE_PATH"] = str(folder)
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-LONGEST_FILES = ("test_interruptions", "test_vllm", "test_vllm_rollout", "test_examples", "test_hosts", "test_train")
-"""These start first, or one worker would still be in one of them when the other has finished."""
+GROUPS = {
+    "forks": (
+        "test_interruptions",
+        "test_vllm",
+        "test_hosts",
+        "test_recipes",
+        "test_agent_training",
+        "test_examples",
+        "test_maxtext",
+    ),
+    "engines": ("test_vllm_rollout", "test_vllm_stream", "test_vllm_sharing", "test_vllm_stand_in", "test_grammar"),
+}
+"""Each group has one worker, so only one starts the server of `forked`, and only one imports vLLM itself."""
+
+LONGEST_FILES = ("test_train", "test_updater", "test_resume", "test_api", "test_object_store")
+"""These start after the groups, or one worker would still be in one of them when the other has finished."""
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.stem not in LONGEST_FILES)
+    group_of = {file: group for group, files in GROUPS.items() for file in files}
+    items.sort(key=lambda item: (item.path.stem not in group_of, item.path.stem not in LONGEST_FILES))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of.get(item.path.stem, item.path.stem)))
     if extras.has_libtpu():
         return
     for item in items:

@@ -1,40 +1,42 @@
-"""Runs `tpu-grpo` in real processes that are forked from one which has imported the large libraries.
+"""Runs `tpu-grpo` in real processes that are forked from one which has imported the large libraries, vLLM among them.
 
-That saves ten seconds a process. It hides what those imports print, the environment that they read, and the
-interpreter's exit, so a test of any of those uses `support.run`.
+That saves up to twenty seconds a process. It hides what those imports print, the environment that they read, and the
+interpreter's exit, so a test of any of those uses `support.run`. Add a file that forks to `GROUPS` in conftest.py.
 """
 
 import atexit
 import contextlib
 import functools
-import gc
+import logging
 import multiprocessing
 import os
+import runpy
+import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import jax
 
+from tests import support
 from tpu_grpo import cli
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(
-    [
-        *("tunix.rl.rl_cluster", "tunix.models.qwen3.params", "orbax.checkpoint", "qwix", "scipy.stats"),
-        *("transformers.models.auto.configuration_auto", "transformers.models.auto.tokenization_auto"),
-    ]
-)
+_SERVER.set_forkserver_preload(["tests.preloaded"])
 
 
 class Process:
-    """A command in the background, with the methods of `Popen` that the tests use."""
+    """A function in the background, with the methods of `Popen` that the tests use."""
 
-    def __init__(self, words, environment, log):
-        self.output = Path(log).read_text
-        self._process = _SERVER.Process(target=_main, args=(list(map(str, words)), environment, log))
+    def __init__(self, function, environment, logs):
+        self.stdout, self.stderr = (logs / "1").read_text, (logs / "2").read_text
+        self._process = _SERVER.Process(target=_main, args=(function, environment, logs))
         self._process.start()
         self.kill = self._process.kill
+
+    def output(self):
+        return self.stdout() + self.stderr()
 
     def poll(self):
         return self._process.exitcode
@@ -47,13 +49,37 @@ class Process:
         os.kill(self._process.pid, number)
 
 
-@contextlib.contextmanager
-def started(*words, devices=1, **variables):
-    """Its standard output and error go to one file, which `process.output()` reads."""
-    from tests import support  # not at the top, since each forked process imports this module
+def started(*words, fault=None, **options):
+    """The command in the background. Its process first calls `fault`, such as `killed_after_step(2)`."""
+    return _started(functools.partial(_command, list(map(str, words)), fault), **options)
 
-    with tempfile.NamedTemporaryFile() as log:
-        process = Process(words, support.environment(devices, **variables), log.name)
+
+def run(*words, status=0, **options):
+    """Waits for the command to end with this status."""
+    return _finish(started(*words, **options), status)
+
+
+def run_script(cwd, *words):
+    """Waits for a Python script to succeed. `words` are its path and its arguments."""
+    return _finish(_started(functools.partial(_script, cwd, list(map(str, words)))), 0)
+
+
+def killed_after_step(step):
+    """A fault: SIGKILL once the step is logged, and before it can be saved."""
+    return functools.partial(_kill_after_step, step)
+
+
+def killed_while_saving(step):
+    """A fault: SIGKILL when the first item of the step's checkpoint is written, and the checkpoint is not whole."""
+    return functools.partial(_kill_while_saving, step)
+
+
+@contextlib.contextmanager
+def _started(function, devices=1, **variables):
+    with tempfile.TemporaryDirectory() as logs:
+        for descriptor in "12":
+            Path(logs, descriptor).touch()
+        process = Process(function, support.environment(devices, **variables), Path(logs))
         try:
             yield process
         finally:
@@ -61,24 +87,62 @@ def started(*words, devices=1, **variables):
             process.wait()
 
 
-def run(*words, **options):
-    """Waits for the command to succeed, and returns its output."""
-    with started(*words, **options) as process:
-        assert process.wait(900) == 0, process.output()[-6000:]
-        return process.output()
+def _finish(starting, status):
+    with starting as process:
+        assert process.wait(900) == status, process.stdout()[-3000:] + process.stderr()[-6000:]
+        return subprocess.CompletedProcess([], status, process.stdout(), process.stderr())
 
 
-def _main(words, environment, log):
-    gc.freeze()  # a collection would copy every page of the libraries
+# The rest runs in the forked process.
+
+
+def _main(function, environment, logs):
+    from tests import preloaded
+
     os.environ.clear()
-    os.environ.update(environment)
+    os.environ.update(preloaded.VARIABLES | environment)
     multiprocessing.set_start_method(None, force=True)  # as in a new interpreter
+    logging.root.handlers.clear()  # likewise, or the command could not set up its own log
     # A host whose peer was killed may sit in a collective until JAX misses the peer, by default for 100 seconds.
     jax.distributed.initialize = functools.partial(jax.distributed.initialize, heartbeat_timeout_seconds=15)
-    with open(log, "a") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
+    for descriptor in (1, 2):
+        with (logs / str(descriptor)).open("a") as file:
+            os.dup2(file.fileno(), descriptor)
     try:
-        sys.exit(cli.main(words))
+        function()
     finally:
         atexit._run_exitfuncs()  # multiprocessing skips them, and JAX leaves its slice in one
+
+
+def _command(words, fault):
+    if fault:
+        fault()
+    sys.exit(cli.main(words))
+
+
+def _script(cwd, words):
+    os.chdir(cwd)
+    sys.argv = words
+    runpy.run_path(words[0], run_name="__main__")
+
+
+def _kill_after_step(last):
+    from tpu_grpo.runs.monitor import Monitor
+
+    stepped = Monitor.stepped
+
+    def stepped_and_killed(monitor, step, *rest):
+        logged = stepped(monitor, step, *rest)
+        if step == last:
+            signal.raise_signal(signal.SIGKILL)
+        return logged
+
+    Monitor.stepped = stepped_and_killed
+
+
+def _kill_while_saving(step):
+    def watch(event, arguments):
+        if event == "os.rename" and f"checkpoints/{step}.orbax-checkpoint-tmp" in str(arguments[0]):
+            signal.raise_signal(signal.SIGKILL)
+
+    sys.addaudithook(watch)

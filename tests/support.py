@@ -14,12 +14,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+import pytest
 from flax import nnx
 from jax.sharding import Mesh
 from tunix.rl.rl_cluster import ClusterConfig, RLTrainingConfig, Role
 
 import tpu_grpo
 from tpu_grpo.rewards.keywords import Completion
+
+QUICK_COMPILE = os.environ["XLA_FLAGS"].partition("device_count=8 ")[2]
+"""conftest.py's other flags, read before vLLM's import adds one. They are part of the compile cache's keys."""
+LONG_RUN = QUICK_COMPILE.replace("optimization_level=0", "optimization_level=1")
+
+
+def slow(*values, **options):
+    """A case of a test for `make test-slow`. Another case, or another test, checks its kind in CI."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
 def mesh(fsdp=1, tp=1, first=0):
@@ -94,8 +104,9 @@ def compilations():
 
 
 def environment(devices=1, **extra):
-    """Pass `XLA_FLAGS=""` for a long run, where optimising the programs pays."""
-    return os.environ | {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("count=8", f"count={devices}")} | extra
+    """Of a process that a test starts. Pass `XLA_FLAGS=LONG_RUN` where optimising the programs pays."""
+    flags = f"--xla_force_host_platform_device_count={devices} {QUICK_COMPILE}"
+    return os.environ | {"XLA_FLAGS": flags, "PYTHONPATH": str(Path(__file__).parent / "startup")} | extra
 
 
 def command(*words):
@@ -129,7 +140,7 @@ def wait_for(condition, process):
     while not condition():
         assert process.poll() is None, process.output()
         assert time.monotonic() < deadline, process.output()
-        time.sleep(0.002)
+        time.sleep(0.02)
 
 
 def steps_logged(folder):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import support
+from tests import forked, support, tiny
 
 ROOT = Path(__file__).parents[1]
 
@@ -30,25 +30,36 @@ def test_the_python_api(tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("sampler", ["jax", "vllm"])
-def test_the_tunix_drop_in(tmp_path, checkpoint, sampler):
-    output = run(tmp_path, ROOT / "examples/tunix_drop_in.py", checkpoint("llama"), "--sampler", sampler).stdout
+@pytest.mark.parametrize(
+    ("sampler", "start"),
+    [("vllm", forked.run_script), support.slow("vllm", run), support.slow("jax", run)],
+    ids=["vllm, forked", "vllm", "jax"],
+)
+def test_the_tunix_drop_in(tmp_path, checkpoint, sampler, start):
+    output = start(tmp_path, ROOT / "examples/tunix_drop_in.py", checkpoint("llama"), "--sampler", sampler).stdout
     assert output.count("Mean reward:") == 2
     assert "Steps done: 2" in output
 
 
 @pytest.mark.full
-def test_the_readmes_first_screen(tmp_path):
+@pytest.mark.parametrize("whole", [False, support.slow(True)], ids=["2 layers", "whole"])
+def test_the_readmes_first_screen(tmp_path, short_smollm2, whole):
     first_screen = "\n".join((ROOT / "README.md").read_text().splitlines()[:35])
     code = re.search(r"```python\n(.*?)```", first_screen, re.DOTALL)[1]
     assert len(list(filter(None, code.splitlines()))) <= 12
     (tmp_path / "example.py").write_text(code)
-    run(tmp_path, "example.py")
+    if whole:
+        run(tmp_path, "example.py")
+    else:
+        local = tmp_path / tiny.SMOLLM2  # a folder of that name comes before the Hub
+        local.parent.mkdir()
+        local.symlink_to(short_smollm2)
+        forked.run_script(tmp_path, "example.py")
     assert all(line["updated"] for line in support.records(tmp_path / "runs/run/metrics.jsonl"))
     assert (tmp_path / "my-model/model.safetensors").exists()
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_two_steps_of_smollm2_under_trls_own_rewards(tmp_path):
     run(tmp_path, ROOT / "examples/open_r1.py")
     metrics = support.records(tmp_path / "runs/open-r1/metrics.jsonl")

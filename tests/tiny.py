@@ -1,10 +1,13 @@
 """Small random checkpoints in the Hugging Face layout, written without the code under test."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 
 VOCAB, EOS, END_OF_TURN = 128, 2, 106
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
 _QWEN3 = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}
@@ -24,6 +27,7 @@ VARIANTS = {
     "qwen2": {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "rope_theta": 2000.0},
     "qwen3": _QWEN3 | {"rope_theta": 3000.0, "tie_word_embeddings": True},
     "uniform": _QWEN3,
+    "brief": _QWEN3 | {"rope_theta": 3000.0},
 }
 
 
@@ -76,12 +80,30 @@ def write(folder, variant, seed=0, **changes):
     }
     if variant == "uniform":
         tensors["lm_head.weight"][:] = 0
+    if variant == "brief":  # in most states one of these two opposites is likely, so samples are short
+        tensors["lm_head.weight"][[EOS, END_OF_TURN]] = np.outer([2, -2], tensors["lm_head.weight"][EOS])
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
     generation = {"eos_token_id": [EOS, END_OF_TURN], "top_k": 20, "temperature": 0.6, "repetition_penalty": 1.3}
     (folder / "generation_config.json").write_text(json.dumps(generation))
     tokenizer().save_pretrained(folder)
+    return folder
+
+
+def first_layers(folder, name, count):
+    """A model of the Hub, with its own tokenizer, template, configs and weights, cut after `count` layers."""
+    from huggingface_hub import snapshot_download
+    from safetensors.torch import load_file, save_file
+
+    source = Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*"))
+    for path in (*source.glob("*.json"), *source.glob("*.txt")):
+        shutil.copyfile(path, folder / path.name)
+    config = json.loads((source / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": count}))
+    dropped = tuple(f"model.layers.{i}." for i in range(count, config["num_hidden_layers"]))
+    tensors = {key: x for key, x in load_file(source / "model.safetensors").items() if not key.startswith(dropped)}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
 
 

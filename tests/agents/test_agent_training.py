@@ -40,7 +40,8 @@ def test_a_key_that_an_agent_gives_away_reaches_neither_the_terminal_nor_the_run
     (tmp_path / "careless.py").write_text(CARELESS)
     settings = f"run.dir={tmp_path}/run episode.agent={tmp_path}/careless.py:solve"
     settings += " train.steps=1 train.prompts_per_step=1 rl.num_generations=2 rollout.max_prompt_tokens=64"
-    output = forked.run("train", "agent-toy", "--verbose", *settings.split())
+    result = forked.run("train", "agent-toy", "--verbose", *settings.split())
+    output = result.stdout + result.stderr
     stored = "".join(path.read_text("latin-1") for path in (tmp_path / "run").rglob("*") if path.is_file())
     keys = [path.name for path in (tmp_path / "keys").iterdir()]
     assert len(keys) >= 2 and not any(key in output + stored for key in keys)

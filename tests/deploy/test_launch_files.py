@@ -167,7 +167,6 @@ def test_refusals(project, files, words, message):
     assert message in refusal(*mine(*words))
 
 
-@pytest.mark.full
 def test_the_containers_command_trains_and_resumes_on_the_config_maps_files(project, tmp_path):
     files = {
         "one/reward.py": "from helper import size\ndef score(completions):\n    return list(map(size, completions))",
@@ -195,7 +194,7 @@ def test_the_containers_command_trains_and_resumes_on_the_config_maps_files(proj
         result = subprocess.run(
             [sys.executable, *rest],
             cwd=moved(made.container["workingDir"]),
-            env=support.environment(XLA_FLAGS="--xla_backend_optimization_level=0", **variables),
+            env=support.environment(XLA_FLAGS=support.QUICK_COMPILE, **variables),
             capture_output=True,
             text=True,
             timeout=600,

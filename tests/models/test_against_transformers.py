@@ -21,7 +21,7 @@ def test_small_random_checkpoints(checkpoint, variant):
 
 
 def test_smollm2():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    name = tiny.SMOLLM2
     model, tokenizer = load_model(name)
     chat = [{"role": "user", "content": "A train covers 120 km in 2 hours. How fast does it go?"}]
     prompt = tokenizer.encode(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))

@@ -1,8 +1,6 @@
 """With the real maxtext package. Importing it patches JAX, so what needs it runs in a process of its own."""
 
 import importlib.util
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -91,9 +89,7 @@ def test_training_on_the_real_engine_and_export(tmp_path):
 
 @pytest.mark.full
 def test_packed_logprobs_the_rollout_for_maxtexts_own_trainer_and_lowering_for_a_tpu(tmp_path):
-    command = [sys.executable, "-m", "tests.models.maxtext_checks", str(write_config(tmp_path, tied=True))]
-    result = subprocess.run(command, env=support.environment(), capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-5000:]
+    forked.run_script(tmp_path, Path(__file__).parent / "maxtext_checks.py", write_config(tmp_path, tied=True))
 
 
 @pytest.mark.full

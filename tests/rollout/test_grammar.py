@@ -78,7 +78,7 @@ def test_the_jax_sampler_renormalises_over_the_allowed_tokens(loaded):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("shards", [support.slow(1), 2])
 def test_vllm_gives_each_request_its_own_mask_with_refill_and_across_ids_9_to_10_and_99_to_100(checkpoint, shards):
     from tpu_grpo import MaskedVllmRollout
 

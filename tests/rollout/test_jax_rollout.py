@@ -49,7 +49,7 @@ def test_logprobs_stop_ids_and_limits(checkpoint, variant):
     assert {sample.stop_reason for sample in samples} == {"stop", "length"}
 
 
-@pytest.mark.parametrize(("shape", "rows"), [((1, 1), 3), ((8, 1), 64), ((4, 2), 64)])
+@pytest.mark.parametrize(("shape", "rows"), [((1, 1), 3), support.slow((8, 1), 64), ((4, 2), 64)])
 def test_samples_do_not_depend_on_the_mesh_or_on_refill(checkpoint, llama, shape, rows):
     _, rollout = make(checkpoint("llama3"), mesh=support.mesh(*shape), max_concurrent=rows)
     for ours, expected in zip(*(r.sample(requests(), Sampling(0.7)) for r in (rollout, llama[1])), strict=True):

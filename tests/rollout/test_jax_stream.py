@@ -64,7 +64,7 @@ def prefilled(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize(("shape", "rows"), [((1, 1), 11), ((2, 2), 8)])
+@pytest.mark.parametrize(("shape", "rows"), [support.slow((1, 1), 11), ((2, 2), 8)])
 def test_in_a_timed_stream_no_bit_of_a_sample_depends_on_its_slot_or_its_time(checkpoint, shape, rows):
     model, rollout = make(checkpoint("llama3"), shape, rows)
     requests, demand = groups(6), Demand(6, 4, conversations=True, timed=True)

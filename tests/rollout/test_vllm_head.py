@@ -18,15 +18,17 @@ from tpu_grpo.system.hardware import find_slice
 QWEN3_VOCABULARY = 151_936
 
 
-def head(mesh):
-    return jax.jit(functools.partial(draw, sharding=NamedSharding(mesh, PartitionSpec("fsdp", "tp"))))
+def head(mesh, **options):
+    return jax.jit(functools.partial(draw, sharding=NamedSharding(mesh, PartitionSpec("fsdp", "tp"))), **options)
 
 
 def drawn(logits, temperature, replicas=2, tp=4, index=0):
     rows = len(logits)
     keys = np.random.default_rng(0).integers(2**32, size=(rows, 2), dtype=np.uint32)
     draws = Draws(keys, np.full(rows, index, np.int32), np.full(rows, temperature, np.float32))
-    return jax.device_get(head(support.mesh(replicas, tp))(np.asarray(logits, np.float32), draws))
+    optimised = {"xla_backend_optimization_level": 2 if rows > 10_000 else 0}  # only many rows repay it
+    program = head(support.mesh(replicas, tp), compiler_options=optimised)
+    return jax.device_get(program(np.asarray(logits, np.float32), draws))
 
 
 def shapes(mesh, rows):

@@ -17,10 +17,13 @@ from tunix.rl.rollout.base_rollout import RolloutConfig
 import tpu_grpo
 from tests import support, tiny
 from tpu_grpo import ShardedRLCluster, completion_logprobs, load_model
+from tpu_grpo.config.loading import load_config
 from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.rollout.requests import Request, Sampling
 from tpu_grpo.rollout.tunix.padding import length_mask, pad_tokens
 from tpu_grpo.system import devices, extras
+from tpu_grpo.trainer.assembly import collector, rollout_engine
+from tpu_grpo.trainer.loading import load_inputs
 
 pytestmark = pytest.mark.full
 
@@ -52,7 +55,7 @@ def moved(model):
     return other
 
 
-@pytest.mark.parametrize("variant", ["llama-wide", "llama3", "qwen2-wide", "qwen3-wide"])
+@pytest.mark.parametrize("variant", [support.slow("llama-wide"), "llama3", support.slow("qwen2-wide"), "qwen3-wide"])
 def test_engine_and_trainer_agree_before_and_after_a_sync(checkpoint, variant):
     model, tokenizer = load_model(checkpoint(variant))
     config = settings(checkpoint(variant), rollout_vllm_server_mode=variant == "qwen3-wide")
@@ -68,14 +71,33 @@ def test_engine_and_trainer_agree_before_and_after_a_sync(checkpoint, variant):
     rollout.close()
 
 
+@pytest.mark.parametrize("whole", [False, support.slow(True)], ids=["2 layers", "whole"])
+def test_a_multi_turn_episode_under_smollm2s_own_chat_template(short_smollm2, whole):
+    settings = f"model.name={tiny.SMOLLM2 if whole else short_smollm2} rollout.engine=vllm"
+    settings += " rollout.max_prompt_tokens=48 rollout.max_completion_tokens=64 episode.max_turn_tokens=6"
+    inputs = load_inputs(load_config("multi-turn", [*settings.split(), "rollout.max_concurrent=2", "mesh.fsdp=1"]))
+    model, tokenizer = load_model(inputs.config.model.name)
+    engine, config = rollout_engine(inputs.config, inputs.architecture, support.mesh())
+    rollout = engine(model, tokenizer, None, support.mesh(), config)
+    (group,) = collector(inputs, rollout).collect([inputs.preparer.prepare(inputs.tasks[0])], 2, Sampling(), (0,))
+    for episode in group.episodes:
+        (trajectory,) = episode.trajectories
+        assert episode.counts["episodes/turns"] == 3
+        rendered = tokenizer.apply_chat_template(list(episode.messages), tokenize=False)
+        assert rendered.startswith(tokenizer.decode(trajectory.tokens))
+        ids = trajectory.tokens.tolist()
+        (expected,) = np.asarray(completion_logprobs(model, [ids[:1]], [ids[1:]]))
+        np.testing.assert_allclose(trajectory.logprobs[trajectory.sampled], expected[trajectory.sampled[1:]], atol=1e-3)
+
+
 @pytest.fixture(scope="module")
 def wide(checkpoint):
-    return settings(checkpoint("qwen3-wide"), max_tokens_to_generate=768, kv_cache_size=1024)
+    return settings(checkpoint("brief-wide"), max_tokens_to_generate=768, kv_cache_size=1024)
 
 
 @pytest.fixture(scope="module")
 def cluster(checkpoint, wide):
-    model, tokenizer = load_model(checkpoint("qwen3-wide"))
+    model, tokenizer = load_model(checkpoint("brief-wide"))
     config = support.cluster_config(tpu_grpo.MaskedVllmRollout, wide)
     return ShardedRLCluster(actor=model, tokenizer=tokenizer, cluster_config=config)
 
@@ -90,7 +112,7 @@ def test_the_stock_class_fails_on_these_calls(cluster, checkpoint, wide):
     from tunix.rl.rollout.vllm_rollout import VllmRollout
 
     assert isinstance(cluster.rollout, VllmRollout)
-    model, tokenizer = load_model(checkpoint("qwen3-wide"))
+    model, tokenizer = load_model(checkpoint("brief-wide"))
     config = dataclasses.replace(wide, return_logprobs=True, top_k=0)
     stock = VllmRollout(model, tokenizer, 1024, support.mesh(), config)
     prompts, completions, mask = padded(stock.generate(["a"] * 8, config), stock.pad_id())
@@ -200,7 +222,7 @@ def test_a_tensor_removed_from_the_mapping_is_named(checkpoint):
         tpu_grpo.MaskedVllmRollout(rollout_actor=model, tokenizer=tokenizer, mesh=support.mesh(), rollout_config=config)
 
 
-@pytest.mark.parametrize("cls", [RLCluster, ShardedRLCluster])
+@pytest.mark.parametrize("cls", [RLCluster, support.slow(ShardedRLCluster)])
 def test_the_stock_learner_learns_to_stop_so_eos_gets_gradient(checkpoint, cls):
     """The model is uniform, and only a first token that stops is rewarded: all that it can learn is EOS."""
     folder = checkpoint("uniform-wide")

@@ -162,7 +162,7 @@ def test_groups_with_one_system_prompt_share_it_and_still_fill_both_replicas(rol
     assert sum(passes.replicas.values(), collections.Counter()) == {0: ROWS, 1: ROWS}
 
 
-@on("fused-small-pool", "async-dp2-small-pool")
+@on("fused-small-pool", support.slow("async-dp2-small-pool"))
 def test_no_page_is_read_early_when_the_pool_evicts(rollout, passes, model):
     requests = groups([50, 33, 47, 64], max_tokens=60)
     samples = rollout.sample(requests, Sampling())
@@ -225,8 +225,20 @@ def test_submitting_takes_the_same_few_messages_for_any_number_of_requests(rollo
     assert counts[0] == counts[1] < 16
 
 
-@on(*ENGINES)
-@pytest.mark.parametrize("sampling", [Sampling(0.7), Sampling(0.0), Sampling(1.3, 20, 0.9)], ids=str)
+SAMPLINGS = {"warm": Sampling(0.7), "greedy": Sampling(0.0), "truncated": Sampling(1.3, 20, 0.9)}
+IN_CI = {("fused-dp2-tp2", "warm"), ("single-passes-dp2-tp2", "truncated"), ("fused-small-pool", "greedy")}
+"""CI has each way to sample once. `make test-slow` has the other pairs."""
+
+
+@pytest.mark.parametrize(
+    ("rollout", "sampling"),
+    [
+        (pytest.param if (kind, name) in IN_CI else support.slow)(kind, sampling, id=f"{kind}-{name}")
+        for kind in ENGINES
+        for name, sampling in SAMPLINGS.items()
+    ],
+    indirect=["rollout"],
+)
 def test_the_same_seeds_give_the_jax_samplers_samples_in_any_order(rollout, model, settings, sampling):
     requests = groups([20, 35, 50], max_tokens=40)
     expected = tpu_grpo.JaxRollout(model, tiny.tokenizer(), support.mesh(), settings).sample(requests, sampling)

@@ -136,7 +136,7 @@ def never_stopping(rollout):
         yield
 
 
-@on(*ENGINES)
+@on(support.slow("fused"), "fused-dp2", "fused-server", "async-dp2")
 def test_samples_are_exact_with_refill_late_requests_cancels_and_a_sync(rollout, model):
     moved = jax.tree.map(lambda x: x * 1.2, nnx.state(model))
     requests, cancelled = dict(enumerate(mixed(72))), {41, 44, 48}

@@ -10,12 +10,12 @@ import pytest
 from tests import forked, support
 from tpu_grpo import cli
 
-STEPS = 20
+STEPS = 8
 
 
 def settings(folder, config="quickstart", *more):
-    common = f"train.steps={STEPS} train.prompts_per_step=4 run.checkpoint_every=4"
-    common += " eval.holdout=4 eval.every=6 eval.samples=8"
+    common = f"train.steps={STEPS} train.prompts_per_step=4 run.checkpoint_every=2"
+    common += " eval.holdout=4 eval.every=3 eval.samples=8"
     return ["train", config, f"run.dir={folder}", *common.split(), "run.tensorboard=false", *more]
 
 
@@ -23,50 +23,50 @@ def assert_identical(folder, reference, timed=()):
     assert support.untimed_metrics(folder, *timed) == support.untimed_metrics(reference, *timed)
     for name in ("samples.jsonl", "eval.jsonl"):
         assert (folder / name).read_text() == (reference / name).read_text()
-    np.testing.assert_equal(support.saved_arrays(folder, STEPS), support.saved_arrays(reference, STEPS))
+    last = support.steps_logged(reference)
+    np.testing.assert_equal(support.saved_arrays(folder, last), support.saved_arrays(reference, last))
 
 
-def saving(folder, after):
-    return support.steps_logged(folder) > after and any(folder.glob("checkpoints/*tmp*"))
+BEFORE_ANY_CHECKPOINT, IN_A_SAVE = forked.killed_after_step(1), forked.killed_while_saving(4)
+BETWEEN_CHECKPOINTS = forked.killed_after_step(7)
+EVERY_MOMENT = (BEFORE_ANY_CHECKPOINT, IN_A_SAVE, BETWEEN_CHECKPOINTS)
 
 
-def killed_several_times(tmp_path, *run):
-    """The folders of a run that was killed three times, and of the same run left alone."""
+def killed_and_whole(tmp_path, *run, kills=EVERY_MOMENT):
+    """The folders of a run that was killed at these moments, and of the same run left alone."""
     whole, folder = tmp_path / "whole", tmp_path / "killed"
     forked.run(*settings(whole, *run))
-    moments = [
-        lambda: support.steps_logged(folder) >= 2,  # before any checkpoint
-        lambda: saving(folder, after=7),
-        lambda: support.steps_logged(folder) >= 13,
-    ]
-    for moment in moments:
-        with forked.started(*settings(folder, *run)) as process:
-            support.wait_for(moment, process)
-        assert not (folder / "checkpoints" / str(STEPS)).exists()
-    assert "Resuming after step" in forked.run(*settings(folder, *run))
+    for kill in kills:
+        forked.run(*settings(folder, *run), fault=kill, status=-signal.SIGKILL)
+        assert kill is not IN_A_SAVE or any(folder.glob("checkpoints/4.*tmp*"))
+    assert "Resuming after step" in forked.run(*settings(folder, *run)).stdout
     return folder, whole
 
 
-@pytest.mark.parametrize(
-    "run",
-    [
-        pytest.param(["quickstart"], marks=pytest.mark.slow),
-        pytest.param(["self-verification", "rl.num_iterations=2", "rl.kl_weight=0.01"], marks=pytest.mark.full),
-    ],
-    ids=lambda run: run[0],
-)
-def test_a_run_that_is_killed_several_times_ends_bit_identical(tmp_path, run):
-    folder, whole = killed_several_times(tmp_path, *run)
-    assert_identical(folder, whole)
-    assert any("verification/reward" in line for line in support.untimed_metrics(folder)[12:]) == (len(run) > 1)
+VERIFYING = ["self-verification", "rl.num_iterations=2", "rl.kl_weight=0.01"]
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(
+    ("run", "kills"),
+    [
+        support.slow(["quickstart"], EVERY_MOMENT, id="quickstart"),
+        support.slow(VERIFYING, EVERY_MOMENT, id="self-verification"),
+        pytest.param(VERIFYING, [BETWEEN_CHECKPOINTS], id="self-verification, once"),
+    ],
+)
+def test_a_run_that_is_killed_ends_bit_identical(tmp_path, run, kills):
+    folder, whole = killed_and_whole(tmp_path, *run, kills=kills)
+    assert_identical(folder, whole)
+    assert any("verification/reward" in line for line in support.untimed_metrics(folder)[6:]) == (len(run) > 1)
+
+
+@pytest.mark.slow
 def test_so_does_one_with_minibatches_and_dynamic_sampling(tmp_path):
     (tmp_path / "reward.py").write_text("def f(completions):\n    return [text[:1] == 'a' for text in completions]")
     run = f"rewards={tmp_path}/reward.py:f train.minibatches=2 rl.dynamic_sampling=true train.learning_rate=1e-4"
     run += " rollout.max_completion_tokens=32 rollout.max_concurrent=32"  # rows are refilled, and the batch halves
-    folder, whole = killed_several_times(tmp_path, "quickstart", *run.split())
+    folder, whole = killed_and_whole(tmp_path, "quickstart", "train.steps=20", *run.split())
     assert_identical(folder, whole)
     assert len({line["groups/discarded"] for line in support.untimed_metrics(folder)[10:]}) > 3
 
@@ -81,23 +81,23 @@ class Env:
     def step(self, action):
         time.sleep(random.SystemRandom().random() / 50)
         self.turns += 1
-        return "2=", action[:1] == "a", self.turns == 3, {}
+        return "2=", action[:1] in ("a", "b", "c", "d"), self.turns == 3, {}
 """
 
 
 @pytest.mark.full
 def test_so_does_one_whose_episodes_are_out_of_lockstep_and_take_a_random_time(tmp_path):
     (tmp_path / "env.py").write_text(JITTERY)
-    run = f"episode.environment={tmp_path}/env.py:Env episode.max_concurrent=24 rollout.max_concurrent=13"
+    run = f"episode.environment={tmp_path}/env.py:Env episode.max_concurrent=9 rollout.max_concurrent=5"
     run += " train.minibatches=2 rl.dynamic_sampling=true train.learning_rate=1e-4"
-    folder, whole = killed_several_times(tmp_path, "multi-turn", *run.split())
+    run += " rl.num_generations=3 episode.max_turn_tokens=4 eval.samples=4"
+    folder, whole = killed_and_whole(tmp_path, "multi-turn", *run.split())
     assert_identical(folder, whole, timed=["sampler/"])
     assert support.untimed_metrics(folder) != support.untimed_metrics(whole), "the clock did change the batches"
+    assert any(line["groups/discarded"] for line in support.untimed_metrics(folder))
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGTERM, *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGINT, signal.SIGHUP))]
-)
+@pytest.mark.parametrize("number", [signal.SIGTERM, *(support.slow(n) for n in (signal.SIGINT, signal.SIGHUP))])
 def test_a_live_run_keeps_its_folder_and_saves_when_it_is_told_to_stop(tmp_path, capsys, number):
     words = settings(tmp_path, "quickstart", "train.steps=100000", "run.checkpoint_every=0")
     with support.started(*words) as process:
@@ -113,9 +113,9 @@ def test_a_live_run_keeps_its_folder_and_saves_when_it_is_told_to_stop(tmp_path,
 @pytest.mark.full
 def test_a_full_disk_is_one_message_and_harms_no_checkpoint(tmp_path):
     """The limit on a file's size lets the logs grow, and fails a checkpoint's write as a full disk does."""
-    words = settings(tmp_path, "quickstart", "run.keep_checkpoints=1")
-    forked.run(*words, "train.steps=4")
-    before = support.saved_arrays(tmp_path, 4)
+    words = settings(tmp_path, "quickstart", "run.keep_checkpoints=1", "train.steps=6")
+    forked.run(*words, "train.steps=2")
+    before = support.saved_arrays(tmp_path, 2)
     limited = (
         "import resource, sys, tpu_grpo.cli, tpu_grpo.models.toy as toy; toy.folder();"
         "resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000)); sys.exit(tpu_grpo.cli.main(sys.argv[1:]))"
@@ -126,5 +126,5 @@ def test_a_full_disk_is_one_message_and_harms_no_checkpoint(tmp_path):
     assert result.returncode == 1
     assert "The disk is full" in result.stderr
     assert "Traceback" not in result.stderr, result.stderr
-    np.testing.assert_equal(support.saved_arrays(tmp_path, 4), before)
-    assert "Resuming after step 4" in forked.run(*words)
+    np.testing.assert_equal(support.saved_arrays(tmp_path, 2), before)
+    assert "Resuming after step 2" in forked.run(*words).stdout

@@ -1,6 +1,9 @@
 """gs:// run folders, against an emulator on loopback. Every client gets that address and a fixed token."""
 
+import json
 import socket
+import subprocess
+import sys
 
 import pytest
 from gcp_storage_emulator.handlers import objects
@@ -39,14 +42,26 @@ def emulated(monkeypatch):
     server.stop()
 
 
-def test_a_run_in_a_bucket_resumes_and_exports(tmp_path, emulated):
-    words = ["train", "run.dir=gs://emulated/run", "run.checkpoint_every=1", "train.prompts_per_step=4"]
-    support.run(*words, "train.steps=3", cwd=tmp_path, **emulated)
-    output = support.run(*words, "train.steps=4", cwd=tmp_path, **emulated).stdout
-    assert "Resuming after step 3" in output
-    assert "gs://emulated/run/report.html" in output
+def statuses_and_output(commands, cwd, variables):
+    """Of commands that share one new process. A forked one would have read the addresses before they were set."""
+    code = "import json, sys, tpu_grpo.cli; print([tpu_grpo.cli.main(words) for words in json.loads(sys.argv[1])])"
+    words, environment = [sys.executable, "-c", code, json.dumps(commands)], support.environment(**variables)
+    result = subprocess.run(words, cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stderr[-6000:]
+    return json.loads(result.stdout.splitlines()[-1]), result
+
+
+def test_a_run_in_a_bucket_resumes_and_exports(tmp_path, tmp_path_factory, emulated):
+    train = ["train", "run.dir=gs://emulated/run", "run.checkpoint_every=1", "train.prompts_per_step=4"]
+    out = tmp_path_factory.mktemp("export") / "out"
+    export = ["export", "gs://emulated/run", str(out)]
+    support.run(*train, "train.steps=3", cwd=tmp_path, **emulated)
+    later = [[*train, "train.steps=4"], [*export, "--step", "1"], export]
+    statuses, result = statuses_and_output(later, tmp_path, emulated)
+    assert statuses == [0, 2, 0], result.stderr[-6000:]
+    assert "Resuming after step 3" in result.stdout
+    assert "gs://emulated/run/report.html" in result.stdout
     assert not any(tmp_path.iterdir())
-    result = support.run("export", "gs://emulated/run", tmp_path / "out", "--step", "1", status=2, **emulated)
     assert "Saved steps: 4, 3." in result.stderr
-    assert "Exported step 4" in support.run("export", "gs://emulated/run", tmp_path / "out", **emulated).stdout
-    assert (tmp_path / "out/model.safetensors").exists()
+    assert "Exported step 4" in result.stdout
+    assert (out / "model.safetensors").exists()

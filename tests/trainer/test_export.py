@@ -90,7 +90,9 @@ def test_an_export_records_that_its_prompts_were_raw(lora_run, tmp_path, capsys)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("variant", "lora"), [("llama3", False), ("qwen2", False), ("qwen2", True), ("qwen3", True)])
+@pytest.mark.parametrize(
+    ("variant", "lora"), [("llama3", False), support.slow("qwen2", False), ("qwen2", True), support.slow("qwen3", True)]
+)
 def test_transformers_loads_an_export_and_matches_our_logprobs(tmp_path, checkpoint, variant, lora):
     folder = RunFolder(str(trained(tmp_path, checkpoint(variant), *["model.lora.rank=4"] * lora)))
     assert cli.main(["export", str(folder.path), str(tmp_path / "out")]) == 0
@@ -101,7 +103,7 @@ def test_transformers_loads_an_export_and_matches_our_logprobs(tmp_path, checkpo
     assert np.abs(support.torch_logprobs(checkpoint(variant), PROMPTS, COMPLETIONS) - ours).max() > 0.1
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [support.slow(False), True])
 def test_a_bfloat16_export_says_how_much_of_the_change_it_loses(tmp_path, checkpoint, capsys, lora):
     settings = ["train.steps=1", "train.learning_rate=2e-4", *["model.lora.rank=4"] * lora]
     run = trained(tmp_path, checkpoint("qwen3"), *settings)

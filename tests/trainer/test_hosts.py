@@ -1,4 +1,4 @@
-"""Two real processes of 4 CPU devices each, on loopback."""
+"""Two real processes of a few CPU devices each, on loopback."""
 
 import contextlib
 import signal
@@ -24,12 +24,12 @@ def settings(folder, *more):
 
 
 @contextlib.contextmanager
-def two_hosts(*words, devices=4):
+def two_hosts(*words, devices=4, fault_of_second=None):
     with socket.create_server(("127.0.0.1", 0)) as free:
         place = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free.getsockname()[1]}", "JAX_NUM_PROCESSES": "2"}
     with (
         forked.started(*words, devices=devices, JAX_PROCESS_ID="0", **place) as first,
-        forked.started(*words, devices=devices, JAX_PROCESS_ID="1", **place) as second,
+        forked.started(*words, devices=devices, JAX_PROCESS_ID="1", fault=fault_of_second, **place) as second,
     ):
         yield first, second
 
@@ -38,17 +38,18 @@ def finish(hosts, status=0):
     assert [host.wait(600) for host in hosts] == [status] * 2, "\n".join(host.output()[-3000:] for host in hosts)
 
 
-def assert_two_processes_match_one_and_resume(tmp_path, *more):
+def assert_two_processes_match_one(tmp_path, *more, killed, devices=4):
     (tmp_path / "reward.py").write_text(REWARD)
     alone, shared = tmp_path / "alone", tmp_path / "shared"
-    forked.run(*settings(alone, *more), devices=8)
-    with two_hosts(*settings(shared, *more)) as (first, second):
-        support.wait_for((shared / "checkpoints/2").exists, first)
-        second.kill()
-        assert first.wait(600) not in (0, 2)
-    with two_hosts(*settings(shared, *more)) as hosts:
+    forked.run(*settings(alone, *more), devices=2 * devices)
+    if killed:  # the save of step 4 has waited for that of step 2
+        fault = forked.killed_after_step(5)
+        with two_hosts(*settings(shared, *more), devices=devices, fault_of_second=fault) as (first, second):
+            assert second.wait(600) == -signal.SIGKILL, second.output()
+            assert first.wait(600) not in (None, 0, 2)
+    with two_hosts(*settings(shared, *more), devices=devices) as hosts:
         finish(hosts)
-        assert "Resuming after step" in hosts[0].output()
+        assert ("Resuming after step" in hosts[0].output()) == killed
         assert "step 7/7" in hosts[0].output()
         assert "step 7/7" not in hosts[1].output()
     assert (shared / "samples.jsonl").read_text() == (alone / "samples.jsonl").read_text()
@@ -60,8 +61,9 @@ def assert_two_processes_match_one_and_resume(tmp_path, *more):
 
 
 @pytest.mark.full
-def test_two_processes_match_one_and_resume_after_one_is_killed(tmp_path):
-    assert_two_processes_match_one_and_resume(tmp_path)
+@pytest.mark.parametrize("killed", [False, support.slow(True)])
+def test_two_processes_match_one(tmp_path, killed):
+    assert_two_processes_match_one(tmp_path, killed=killed)
     assert {path.name: set(path.read_text().split()) for path in tmp_path.glob("scored-*")} == {
         "scored-alone": {"32"},
         "scored-0": {"16"},
@@ -70,9 +72,9 @@ def test_two_processes_match_one_and_resume_after_one_is_killed(tmp_path):
 
 
 @pytest.mark.full
-def test_so_do_they_with_minibatches_and_dynamic_sampling(tmp_path):
+def test_so_do_they_with_minibatches_and_dynamic_sampling_and_resume_after_one_is_killed(tmp_path):
     more = "train.minibatches=2 rl.dynamic_sampling=true rl.num_generations=3 rollout.max_concurrent=3"
-    assert_two_processes_match_one_and_resume(tmp_path, *more.split())
+    assert_two_processes_match_one(tmp_path, *more.split(), killed=True, devices=2)
     assert sum(line["groups/discarded"] for line in support.untimed_metrics(tmp_path / "shared")) > 7
     assert (tmp_path / "scored-0").exists() and (tmp_path / "scored-1").exists()
 

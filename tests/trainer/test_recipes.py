@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests import support
+from tests import forked, support
 from tpu_grpo.config.loading import SHIPPED
 
 TASK = (
@@ -17,9 +17,9 @@ OWN_SIZES = {"dapo": ["rewards.1.args.buffer=4"], "dr-grpo": [], "gspo": []}
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("recipe", OWN_SIZES)
+@pytest.mark.parametrize("recipe", ["dapo", support.slow("dr-grpo"), support.slow("gspo")])
 def test_a_recipe_trains_the_toy(tmp_path, recipe):
-    result = support.run("train", recipe, *TASK.split(), *SIZES.split(), *OWN_SIZES[recipe], f"run.dir={tmp_path}")
+    result = forked.run("train", recipe, *TASK.split(), *SIZES.split(), *OWN_SIZES[recipe], f"run.dir={tmp_path}")
     metrics = support.records(tmp_path / "metrics.jsonl")
     assert [line["step"] for line in metrics] == [1, 2]
     assert all(line["updated"] and line["grad_norm"] > 0 for line in metrics)

@@ -16,7 +16,7 @@ from tpu_grpo.trainer.loading import load_inputs
 
 
 def test_the_quickstart_learns_and_leaves_a_run_folder(tmp_path):
-    result = support.run("train", "train.steps=130", cwd=tmp_path, XLA_FLAGS="")
+    result = support.run("train", "train.steps=130", cwd=tmp_path, XLA_FLAGS=support.LONG_RUN)
     folder = tmp_path / "runs/quickstart"
     metrics = support.records(folder / "metrics.jsonl")
     rewards = [line["reward/mean"] for line in metrics]
@@ -75,6 +75,7 @@ def test_a_step_tokenises_each_prompt_once(tmp_path, monkeypatch, config):
     monkeypatch.setattr(PromptBuilder, "encode_text", lambda self, text: encoded.append(text) or encode(self, text))
     monkeypatch.setattr(Monitor, "stepped", lambda *args: (stepped(*args), counts.append(len(encoded))))
     settings = "train.steps=2 train.prompts_per_step=8 run.logged_groups=8 rollout.max_prompt_tokens=128"
+    settings += " rl.num_generations=2 eval.samples=4"
     assert cli.main(["train", config, f"run.dir={tmp_path}", *settings.split()]) == 0
     samples = [sample for sample in support.records(tmp_path / "samples.jsonl") if sample["step"] == 2]
     tasks = {task.id: task for task in load_inputs(load_config(config)).tasks}

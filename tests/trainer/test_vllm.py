@@ -1,4 +1,3 @@
-import os
 import re
 import shutil
 import subprocess
@@ -8,16 +7,16 @@ import numpy as np
 import pytest
 
 from tests import forked, support
-from tpu_grpo import completion_logprobs, load_model
 from tpu_grpo.config.loading import load_config
-from tpu_grpo.rollout.requests import Sampling
-from tpu_grpo.trainer.assembly import collector, rollout_engine
+from tpu_grpo.trainer.assembly import rollout_engine
 from tpu_grpo.trainer.loading import load_inputs
 
 
 @pytest.mark.full
 def test_reward_rises_with_vllm(tmp_path):
-    result = support.run("train", "rollout.engine=vllm", "train.steps=70", f"run.dir={tmp_path}", XLA_FLAGS="")
+    result = forked.run(
+        "train", "rollout.engine=vllm", "train.steps=70", f"run.dir={tmp_path}", XLA_FLAGS=support.LONG_RUN
+    )
     metrics = support.records(tmp_path / "metrics.jsonl")
     rewards = [line["reward/mean"] for line in metrics]
     assert np.mean(rewards[:5]) < 0.1 < 0.3 < np.mean(rewards[-5:])
@@ -33,7 +32,7 @@ def test_constrained_multi_turn_episodes_with_lora_at_tp_2_repeat_after_a_resume
     forked.run("train", "multi-turn", f"run.dir={tmp_path}", *settings.split(), "run.checkpoint_every=3", devices=4)
     uninterrupted = support.records(tmp_path / "samples.jsonl")
     shutil.rmtree(tmp_path / "checkpoints/4")
-    assert "Resuming after step 3" in forked.run("train", tmp_path / "config.yaml", devices=4)
+    assert "Resuming after step 3" in forked.run("train", tmp_path / "config.yaml", devices=4).stdout
     assert support.records(tmp_path / "samples.jsonl") == uninterrupted
     assert uninterrupted[-1]["step"] == 4
     metrics = support.records(tmp_path / "metrics.jsonl")
@@ -45,30 +44,11 @@ def test_constrained_multi_turn_episodes_with_lora_at_tp_2_repeat_after_a_resume
 
 
 @pytest.mark.full
-def test_a_multi_turn_episode_under_smollm2s_own_chat_template():
-    settings = "model.name=HuggingFaceTB/SmolLM2-135M-Instruct rollout.engine=vllm rollout.max_prompt_tokens=48"
-    settings += " rollout.max_completion_tokens=64 episode.max_turn_tokens=6 rollout.max_concurrent=2"
-    inputs = load_inputs(load_config("multi-turn", [*settings.split(), "mesh.fsdp=1"]))
-    model, tokenizer = load_model(inputs.config.model.name)
-    engine, config = rollout_engine(inputs.config, inputs.architecture, support.mesh())
-    rollout = engine(model, tokenizer, None, support.mesh(), config)
-    (group,) = collector(inputs, rollout).collect([inputs.preparer.prepare(inputs.tasks[0])], 2, Sampling(), (0,))
-    for episode in group.episodes:
-        (trajectory,) = episode.trajectories
-        assert episode.counts["episodes/turns"] == 3
-        rendered = tokenizer.apply_chat_template(list(episode.messages), tokenize=False)
-        assert rendered.startswith(tokenizer.decode(trajectory.tokens))
-        ids = trajectory.tokens.tolist()
-        (expected,) = np.asarray(completion_logprobs(model, [ids[:1]], [ids[1:]]))
-        np.testing.assert_allclose(trajectory.logprobs[trajectory.sampled], expected[trajectory.sampled[1:]], atol=1e-3)
-
-
-@pytest.mark.full
 @pytest.mark.parametrize(
     ("variant", "layout"),
     [
-        ("qwen3-wide", "mesh.fsdp=8 rollout.tp=2 rollout.temperature=0.7 rl.kl_weight=0.01"),
-        ("llama3-wide", "mesh.fsdp=2 mesh.tp=2 rollout.chips=4 rollout.tp=2"),
+        support.slow("qwen3-wide", "mesh.fsdp=8 rollout.tp=2 rollout.temperature=0.7 rl.kl_weight=0.01"),
+        support.slow("llama3-wide", "mesh.fsdp=2 mesh.tp=2 rollout.chips=4 rollout.tp=2"),
         ("qwen2-wide", "mesh.fsdp=4 rollout.chips=4 rollout.tp=4 rollout.temperature=0.7"),
     ],
     ids=["shared", "split", "split-with-more-chips-than-kv-heads"],
@@ -79,8 +59,7 @@ def test_eight_devices_which_the_trainer_simulates_by_itself(tmp_path, checkpoin
         f"rollout.engine=vllm model.name={checkpoint(variant)} rewards={tmp_path}/spread.py:f run.dir={tmp_path}/run "
         f"train.steps=3 train.prompts_per_step=2 train.warmup_steps=0 rollout.max_concurrent=8 {layout}"
     )
-    no_device_count = re.sub(r"\S+device_count=8", "", os.environ["XLA_FLAGS"]).strip()
-    assert "Devices: 8 x cpu" in forked.run("train", *settings.split(), XLA_FLAGS=no_device_count)
+    assert "Devices: 8 x cpu" in forked.run("train", *settings.split(), XLA_FLAGS=support.QUICK_COMPILE).stdout
     for line in support.records(tmp_path / "run/metrics.jsonl"):
         assert line["updated"] == 1
         assert line["logprob_gap/max"] < 1e-3
@@ -121,7 +100,7 @@ for steps in (1, 2):
 
 @pytest.mark.full
 def test_two_runs_with_stop_strings_in_one_process_are_exact_and_quiet_and_free_their_engines(tmp_path):
-    result = python(TWICE % str(tmp_path), XLA_FLAGS="")
+    result = python(TWICE % str(tmp_path), XLA_FLAGS=support.QUICK_COMPILE)
     assert result.returncode == 0, result.stderr
     assert "Resuming after step 1" in result.stdout
     assert " INFO " not in result.stdout + result.stderr
@@ -153,7 +132,9 @@ def test_a_host_without_a_tpu_goes_offline_by_itself():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("sampler", ["rollout.engine=vllm", "rollout.engine=jax rollout.regex=[a-c]{1,8}"])
+@pytest.mark.parametrize(
+    "sampler", ["rollout.engine=vllm", support.slow("rollout.engine=jax rollout.regex=[a-c]{1,8}")]
+)
 def test_the_gap_of_episodes_with_refill_dynamic_sampling_and_minibatches(tmp_path, sampler):
     settings = f"run.dir={tmp_path} train.steps=4 train.prompts_per_step=4 train.minibatches=2 train.warmup_steps=0"
     settings += f" rl.dynamic_sampling=true rl.num_generations=2 rollout.max_concurrent=4 mesh.fsdp=2 {sampler}"

@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks import lowering
 from benchmarks.tpu_cases import our_flops
+from tests import support
 from tests.deploy.shapes import shaped
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.models.attention import splash
@@ -33,7 +34,7 @@ def config(folder, name, *settings, **shape):
         (GSM8K, "v5e-8", (4096, False)),
         (GSM8K, "v6e-8", (4096, False)),
         (REASONING, "v5e-8", (32_768, True)),
-        ("v5e-8-qwen3-8b-lora-reasoning", "v5e-8", (16_384, True)),
+        support.slow("v5e-8-qwen3-8b-lora-reasoning", "v5e-8", (16_384, True)),
     ],
 )
 def test_a_shipped_config_lowers_at_its_full_shape(tmp_path, name, target, rows):
@@ -43,7 +44,9 @@ def test_a_shipped_config_lowers_at_its_full_shape(tmp_path, name, target, rows)
     assert not lowering.lower(update.apply())
 
 
-@pytest.mark.parametrize("more", ["mesh.tp=2 rl.loss=gspo rollout.regex=a", "model.dtype=float32 rl.kl_weight=0.1"])
+@pytest.mark.parametrize(
+    "more", ["mesh.tp=2 rl.loss=gspo rollout.regex=a", "model.dtype=float32 rl.kl_weight=0.1", "model.lora.rank=8"]
+)
 def test_so_do_the_other_branches_of_the_update(tmp_path, more):
     update = lowering.tpu_update(config(tmp_path, GSM8K, *more.split(), **NARROW), V5E)
     assert lowering.lower(update.accumulate()).keys() == KERNELS

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.packing import measure, scripted_episodes
+from tests import support
 from tests.update.forests import random_groups
 from tpu_grpo.records import Trajectory
 from tpu_grpo.update import pack_choice
@@ -64,13 +65,13 @@ def test_an_episode_longer_than_a_pack_is_refused():
     ("lengths", "groups", "row_tokens", "fill", "imbalance"),
     [
         ("gsm8k", 16, 2048, 0.91, 1.25),  # a row holds less than a group, so most rows repeat a prompt
-        ("gsm8k", 32, 2048, 0.92, 1.25),
+        support.slow("gsm8k", 32, 2048, 0.92, 1.25),
         ("gsm8k", 16, 4096, 0.92, 1.25),
-        ("gsm8k", 32, 4096, 0.92, 1.25),
+        support.slow("gsm8k", 32, 4096, 0.92, 1.25),
         ("reasoning", 16, 16_640, 0.92, 1.6),
-        ("reasoning", 32, 16_640, 0.92, 1.35),
+        support.slow("reasoning", 32, 16_640, 0.92, 1.35),
         ("reasoning", 16, 32_768, 0.92, 1.6),
-        ("reasoning", 32, 32_768, 0.92, 1.35),
+        support.slow("reasoning", 32, 32_768, 0.92, 1.35),
     ],
 )
 def test_eight_shards_get_full_and_even_rows_in_three_shapes(lengths, groups, row_tokens, fill, imbalance):

@@ -180,7 +180,7 @@ def on_one_device(checkpoint):
     return rl, groups, update(updater, groups), before - vector(nnx.state(model)), before
 
 
-@pytest.mark.parametrize("shape", [(8, 1), (4, 2)])
+@pytest.mark.parametrize("shape", [support.slow((8, 1)), (4, 2)])
 def test_eight_devices_with_small_rows_equal_one_with_a_single_row(checkpoint, on_one_device, shape):
     rl, groups, expected, change, before = on_one_device
     model, _, updater = make(checkpoint("qwen2"), rl, support.mesh(*shape), tx=optax.sgd(0.1))
