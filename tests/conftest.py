@@ -57,9 +57,10 @@ def episode_clock(monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def compile_cache(tmp_path_factory):
-    """Tests and the commands that they start share compiled programs, for this test run only."""
+    """Tests and the commands that they start share compiled programs: for this test run, or all of CI's."""
     root = tmp_path_factory.getbasetemp()
-    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "compile-cache"
+    own = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "compile-cache"
+    folder = os.environ.get("TPU_GRPO_TEST_CACHE", own)
     os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["VLLM_XLA_CACHE_PATH"] = str(folder)
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", str(folder))

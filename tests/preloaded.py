@@ -12,7 +12,7 @@ os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"  # as the command sets it, before vLL
 install.prepare()
 
 for _name in (
-    *("tunix.rl.rl_cluster", "tunix.models.qwen3.params", "orbax.checkpoint", "qwix", "scipy.stats"),
+    *("tunix.rl.rl_cluster", "tunix.models.qwen3.params", "orbax.checkpoint", "qwix", "scipy.special"),
     *("transformers.models.auto.configuration_auto", "transformers.models.auto.tokenization_auto"),
     *("vllm.platforms", "tunix.rl.rollout.vllm_rollout", "tpu_inference.worker.tpu_worker"),
     "tests.support",
