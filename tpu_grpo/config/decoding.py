@@ -43,15 +43,20 @@ def _blocks(file: IO[bytes]) -> Iterator[bytes]:
     unmarked, encoding = EncodingDetector.strip_byte_order_mark(start)
     mark, waiting = start.removesuffix(unmarked), bytearray(unmarked)
     newline, carriage_return = (each.encode(encoding or "utf-8") for each in "\n\r")
+
+    def take(end: int) -> bytes:
+        block = mark + waiting[:end]
+        del waiting[:end]  # now, or a file of one line would be held twice while it is parsed
+        return block
+
     while more := file.read(_BLOCK_BYTES):
         waiting += more
         # A carriage return at the very end may yet get its newline.
         end = max(_after_last(newline, waiting, 0), _after_last(carriage_return, waiting, len(newline)))
         if end and len(more) == _BLOCK_BYTES:
-            yield mark + waiting[:end]
-            del waiting[:end]
+            yield take(end)
     if waiting:
-        yield mark + waiting
+        yield take(len(waiting))
 
 
 def _after_last(character: bytes, data: bytearray, ignored_bytes: int) -> int:

@@ -8,7 +8,7 @@ from tpu_grpo.config.loading import override
 from tpu_grpo.config.schema import PACK_MULTIPLE, SAMPLER_COPY_LIMIT, Config
 from tpu_grpo.errors import InputError
 from tpu_grpo.models.architecture import Architecture
-from tpu_grpo.rollout.jax.seating import Shapes
+from tpu_grpo.rollout.jax.shapes import Shapes
 from tpu_grpo.rollout.stream import Demand
 from tpu_grpo.system import terminal
 from tpu_grpo.system.hardware import GIB, SLICES, Slice

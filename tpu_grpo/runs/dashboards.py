@@ -43,12 +43,11 @@ class Dashboards(contextlib.ExitStack):
         if config.run.wandb_project and folder.leader:
             import wandb
 
+            run_id = earlier_releases.run_id(folder)
             shown = redaction.without_secrets(config.model_dump(mode="json"))
             settings = {"name": folder.path.name, "config": shown, "resume": "allow"}
             try:
-                self._wandb = wandb.init(
-                    project=config.run.wandb_project, id=earlier_releases.run_id(folder), **settings
-                )  # type: ignore[arg-type]
+                self._wandb = wandb.init(project=config.run.wandb_project, id=run_id, **settings)  # type: ignore[arg-type]
             except wandb.Error as error:
                 raise RunError(f"Weights & Biases did not start: {error}") from error
             # Its own step counter drops the steps that a resumed run repeats.

@@ -8,7 +8,7 @@ from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig
 from tpu_grpo.models import sharding
 from tpu_grpo.models.decoder import FINAL_NORM, Decoder, flatten
 from tpu_grpo.models.loading import architecture_of
-from tpu_grpo.rollout.jax.seating import Shapes
+from tpu_grpo.rollout.jax.shapes import Shapes
 from tpu_grpo.rollout.jax.stream import NO_CONTEXT_LIMIT, JaxStream
 from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.rollout.stream import Demand, Stream

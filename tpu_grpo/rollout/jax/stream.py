@@ -10,7 +10,8 @@ from tpu_grpo.models import sharding
 from tpu_grpo.models.decoder import Decoder, Params
 from tpu_grpo.rollout.grammar import Cursor, all_allowed
 from tpu_grpo.rollout.jax.decoding import MAX_ITERATIONS, Decoded, Decoding, Pause
-from tpu_grpo.rollout.jax.seating import Seating, Shapes
+from tpu_grpo.rollout.jax.seating import Seating
+from tpu_grpo.rollout.jax.shapes import Shapes
 from tpu_grpo.rollout.requests import CanEnd, Request, Sample, Sampling
 from tpu_grpo.rollout.stream import Stream
 
