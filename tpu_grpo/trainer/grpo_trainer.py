@@ -64,7 +64,7 @@ class GRPOTrainer:
     def train(self) -> str:
         """Trains, or resumes, the run up to its last step. Returns the path of its report."""
         with guest.visit(), memory_explained():
-            _prepare_host(self._config)
+            prepare_host(self._config)
             require_wandb(self._config)
             with hosts.crash_together(), StopSignals() as signals, contextlib.ExitStack() as stack:
                 inputs, folder = hosts.on_each(lambda: self._start(stack))
@@ -86,7 +86,7 @@ class GRPOTrainer:
         trained = folder.config() if folder.holds_run() else config
         check_adapters(trained, config)
         with guest.visit(), memory_explained():
-            _prepare_host(config)
+            prepare_host(config)
             with contextlib.closing(load_inputs(config, folder, self._supplied)) as inputs:
                 trained_on = inputs.tasks
                 if (trained.data, trained.eval.holdout) != (config.data, config.eval.holdout):
@@ -108,7 +108,7 @@ class GRPOTrainer:
         with guest.visit(), memory_explained():
             devices.stay_offline()
             if config.model.maxtext:
-                _prepare_host(config)
+                prepare_host(config)
             from tpu_grpo.trainer.export import write_export
 
             return write_export(config, run, os.fspath(folder), step, dtype)
@@ -195,7 +195,8 @@ class GRPOTrainer:
         return {"base": _means(before), "trained": _means(after), "verdict": conclusion}
 
 
-def _prepare_host(config: Config) -> None:
+def prepare_host(config: Config) -> None:
+    """Sets the process up for the config, and joins the other hosts. It comes before anything uses a device."""
     if devices.process_count() > 1 and (config.rollout.engine == "vllm" or config.rollout.chips):
         raise InputError(
             f"On {devices.process_count()} hosts, rollout.engine=vllm and rollout.chips need Pathways, which "
