@@ -1,6 +1,7 @@
 """The TPU slices that we know: the one table for the update's memory and for GKE. No JAX."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from tpu_grpo.errors import InputError
@@ -18,14 +19,17 @@ class Chip:
     hbm_bytes: int  # what a program can use; the runtime keeps the rest
     accelerator: str  # the node label cloud.google.com/gke-tpu-accelerator
     machine: str  # the machine type, less its chip count
+    peak_flops: float  # a second, in bfloat16
 
 
 CHIPS = (
-    Chip("v5e", "TPU v5 lite", int(15.75 * GIB), "tpu-v5-lite-podslice", "ct5lp-hightpu"),
-    Chip("v6e", "TPU v6 lite", int(31.25 * GIB), "tpu-v6e-slice", "ct6e-standard"),
+    Chip("v5e", "TPU v5 lite", int(15.75 * GIB), "tpu-v5-lite-podslice", "ct5lp-hightpu", 197e12),
+    Chip("v6e", "TPU v6 lite", int(31.25 * GIB), "tpu-v6e-slice", "ct6e-standard", 918e12),
 )
 """The generations that can be planned for and launched on."""
 _SHAPES = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))
+_IRONWOOD = re.compile(r"ironwood|^(tpu[ _-]?v?|v)7(?!\d)|^7x", re.IGNORECASE)
+"""JAX calls its devices TPU7x and TPU7, and Google Cloud its slices tpu7x-8 and so on."""
 
 
 @dataclass(frozen=True)
@@ -70,8 +74,19 @@ def chip_of(kind: str) -> Chip:
     return next((chip for chip in CHIPS if chip.kind == kind), CHIPS[0])
 
 
+def refuse_ironwood(device_kind: str) -> None:
+    """Raises InputError if this kind of JAX device, or this name of a slice, is Ironwood's."""
+    if _IRONWOOD.search(device_kind):
+        raise InputError(
+            f"{device_kind} is Ironwood (TPU v7), which is not supported. Each of its chips is two JAX devices, and "
+            "its slices have three dimensions; our meshes, memory plan and manifests assume one device a chip, on a "
+            "flat grid. Use a v5e or v6e slice."
+        )
+
+
 def find_slice(name: str) -> Slice:
     """The slice of this name, in any case. Google Cloud's `v5litepod` is read as `v5e`."""
+    refuse_ironwood(name)
     found = SLICES.get(name.lower().replace("v5litepod", "v5e"))
     if found is None:
         raise InputError(f"There is no slice {name!r}. Choose from: {', '.join(SLICES)}.")
