@@ -5,11 +5,13 @@ import socket
 import subprocess
 import sys
 
+import httpx
 import pytest
 from gcp_storage_emulator.handlers import objects
 from gcp_storage_emulator.server import create_server
 
 from tests import support
+from tests.clock import PATIENCE
 
 pytestmark = pytest.mark.full
 
@@ -51,17 +53,68 @@ def statuses_and_output(commands, cwd, variables):
     return json.loads(result.stdout.splitlines()[-1]), result
 
 
-def test_a_run_in_a_bucket_resumes_and_exports(tmp_path, tmp_path_factory, emulated):
+THIEF = """
+from etils import epath
+
+calls = []
+
+def score(completions):
+    calls.append(1)
+    if len(calls) == 2:
+        epath.Path("gs://emulated/lost/.lock").write_text("another run")
+    return list(range(len(completions)))
+"""
+
+
+def objects_under(emulated, prefix):
+    url = f"{emulated['STORAGE_EMULATOR_HOST']}/storage/v1/b/emulated/o"
+    items = httpx.get(url, params={"prefix": prefix}, trust_env=False).json()["items"]
+    return {item["name"].removeprefix(prefix): int(item["size"]) for item in items}
+
+
+def test_a_run_in_a_bucket_resumes_and_exports_and_one_that_lost_its_lease_stops(tmp_path, tmp_path_factory, emulated):
     train = ["train", "run.dir=gs://emulated/run", "run.checkpoint_every=1", "train.prompts_per_step=4"]
     out = tmp_path_factory.mktemp("export") / "out"
     export = ["export", "gs://emulated/run", str(out)]
     support.run(*train, "train.steps=3", cwd=tmp_path, **emulated)
-    later = [[*train, "train.steps=4"], [*export, "--step", "1"], export]
+    (thief := out.with_name("thief.py")).write_text(THIEF)
+    lost = ["train", "run.dir=gs://emulated/lost", "train.prompts_per_step=4", f"rewards={thief}:score"]
+    later = [[*train, "train.steps=4"], [*export, "--step", "1"], export, [*lost, "train.steps=2"]]
     statuses, result = statuses_and_output(later, tmp_path, emulated)
-    assert statuses == [0, 2, 0], result.stderr[-6000:]
+    assert statuses == [0, 2, 0, 1], result.stderr[-6000:]
     assert "Resuming after step 3" in result.stdout
     assert "gs://emulated/run/report.html" in result.stdout
     assert not any(tmp_path.iterdir())
     assert "Saved steps: 4, 3." in result.stderr
     assert "Exported step 4" in result.stdout
     assert (out / "model.safetensors").exists()
+
+    assert "no longer holds the lock of gs://emulated/lost" in result.stderr
+    assert "step 1/2" in result.stdout  # so there is a step to save, and to log, on the way out
+    left = objects_under(emulated, "lost/")
+    assert left.keys() == {".lock", "config.yaml", "identity.json"}
+    assert left[".lock"] == len("another run")
+
+
+STALLED_READ = """
+import tensorstore
+from tpu_grpo.errors import may_pass
+from tpu_grpo.tasks import buckets
+
+buckets.SILENT_SECONDS = 1
+buckets.limit_requests()
+store = {"driver": "gcs", "bucket": "emulated", "context": {"gcs_request_retries": {"max_retries": 1}}}
+try:
+    tensorstore.KvStore.open(store).result().read("array").result()
+except ValueError as error:
+    print(may_pass(error), error)
+"""
+
+
+@pytest.mark.slow
+def test_tensorstore_gives_up_on_a_bucket_that_never_answers(emulated):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        variables = emulated | {"TENSORSTORE_GCS_HTTP_URL": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        words, environment = [sys.executable, "-c", STALLED_READ], support.environment(**variables)
+        result = subprocess.run(words, env=environment, capture_output=True, text=True, timeout=PATIENCE)
+    assert result.stdout.startswith("True") and "too slow" in result.stdout, result.stdout + result.stderr

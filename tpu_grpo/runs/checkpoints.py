@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import re
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol, Self
@@ -20,18 +19,17 @@ from etils import epath
 from flax import nnx
 
 from tpu_grpo.config.schema import Run
-from tpu_grpo.errors import InputError, RunError, may_pass
+from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.protocols import Fields
-from tpu_grpo.runs import storage
+from tpu_grpo.runs import lock, storage
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.system import devices, hosts, terminal
+from tpu_grpo.tasks import buckets
 
 FORMAT_VERSION = 1
 
 _ITEMS = ("params", "optimizer")
 _RECORD_KEYS = {"position", "history", "base", *_ITEMS}
-_NO_ACCESS = re.compile(r"\b(PERMISSION_DENIED|UNAUTHENTICATED)\b")
-"""TensorStore's statuses. Like a fault of the network, they say nothing about the checkpoint."""
 
 type Arrays = dict[str, jax.Array]
 
@@ -79,12 +77,13 @@ class Checkpoints:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # Closing waits for the other processes, which may be gone after a failure.
         if kind is None or issubclass(kind, KeyboardInterrupt) or jax.process_count() == 1:
-            with storage.writing(self._folder.checkpoints):
+            lock.raise_if_lost(self._folder.checkpoints)
+            with storage.write_errors_explained(self._folder.checkpoints):
                 self._manager.close()
 
     def save_if_due(self, progress: Progress) -> None:
         """Saves every `run.checkpoint_every` steps, and raises if an earlier save has failed meanwhile."""
-        with storage.writing(self._folder.checkpoints):
+        with storage.write_errors_explained(self._folder.checkpoints):
             self._manager.check_for_errors()
         if self._every and progress.step % self._every == 0:
             self.save(progress)
@@ -124,8 +123,7 @@ class Checkpoints:
             raise RunError(f"No checkpoint in {folder.checkpoints} can be read. To start again, change run.dir.")
         hosts.gather(None)  # every process has finished reading
         for path in damaged:
-            aside = path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:6]}")
-            hosts.on_leader(functools.partial(path.rename, aside))
+            hosts.on_leader(functools.partial(_set_aside, path))
         return progress
 
     def _read(self, path: epath.Path) -> Progress:
@@ -138,6 +136,11 @@ class Checkpoints:
         params = read_item(path, record, "params", params)
         self._holder.state = params, read_item(path, record, "optimizer", opt_state)
         return Progress(record["step"], record["position"], record["history"], record.get("keep_rate"))
+
+
+def _set_aside(path: epath.Path) -> None:
+    with storage.writing(path):
+        path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:6]}"))
 
 
 def restore_weights[T](folder: RunFolder, step: int | None, like: T, base_weights: Arrays) -> tuple[int, T]:
@@ -213,8 +216,10 @@ def _reading(path: epath.Path) -> Iterator[None]:
         raise RunError(f"Cannot read the checkpoint {path}: {error}") from error
     except Exception as error:  # Orbax and TensorStore report damage under many types, plain Exception included
         reason = str(error).splitlines()[0][:200] if str(error) else type(error).__name__
+        if buckets.is_bucket(path) and buckets.is_refusal(error):
+            raise buckets.refusal(path, error) from error
         absent = isinstance(error, FileNotFoundError | NotADirectoryError)
-        if may_pass(error) or _NO_ACCESS.search(str(error)) or (isinstance(error, storage.ERRORS) and not absent):
+        if buckets.is_refusal(error) or (buckets.is_failed_request(error) and not absent):  # neither is damage
             raise RunError(f"Cannot read the checkpoint {path} just now: {reason}") from error
         raise DamagedCheckpoint(f"The checkpoint {path} is damaged ({reason}).") from error
 

@@ -17,6 +17,7 @@ from tpu_grpo.protocols import Fields
 from tpu_grpo.runs import earlier_releases, log_lines, storage
 from tpu_grpo.runs.lock import lock
 from tpu_grpo.system import redaction, terminal
+from tpu_grpo.tasks import buckets
 
 
 class RunFolder:
@@ -25,6 +26,7 @@ class RunFolder:
     def __init__(self, path: str, leader: bool = True) -> None:
         """Of several processes only the `leader` keeps the logs."""
         self.path, self.leader = storage.locate(path), leader
+        buckets.check_readable(self.path)
         self.checkpoints, self.identity = self.path / "checkpoints", self.path / "identity.json"
         self._metrics_file = self.path / "metrics.jsonl"
         self.metrics = storage.Log(self._metrics_file, leader, log_lines.MetricsLine)
@@ -50,8 +52,9 @@ class RunFolder:
     def fingerprint(self, name: str) -> str | None:
         """One of the fingerprints with which the run was started, or None if no run has started here."""
         try:
-            return _stored_identity(self.identity).get(name) if self.holds_run() else None
-        except storage.ERRORS as error:
+            with buckets.explained(self.identity):
+                return _stored_identity(self.identity).get(name) if self.holds_run() else None
+        except OSError as error:
             raise classified(error, f"Cannot read {self.identity}: {error}.") from error
 
     def config(self, overrides: Sequence[Override] = ()) -> Config:
@@ -64,11 +67,12 @@ class RunFolder:
 
     @functools.cached_property
     def _sections(self) -> Fields:
-        if not self.path.exists():
-            raise InputError(f"There is no run folder {str(self.path)!r}.")
-        if not self._config_file.exists():
-            raise InputError(f"{self.path} is not a run folder: it has no config.yaml.")
-        return parse_sections(self._config_file.read_bytes(), str(self._config_file))
+        with buckets.explained(self._config_file):
+            if not self.path.exists():
+                raise InputError(f"There is no run folder {str(self.path)!r}.")
+            if not self._config_file.exists():
+                raise InputError(f"{self.path} is not a run folder: it has no config.yaml.")
+            return parse_sections(self._config_file.read_bytes(), str(self._config_file))
 
     def record(self, config: Config) -> None:
         """Makes this the stored config."""
@@ -117,10 +121,11 @@ def find_config(name: str, overrides: Sequence[Override] = ()) -> Config:
 def claim(config: Config, fingerprints: Mapping[str, str | None]) -> Iterator[RunFolder]:
     """Locks `run.dir`, checks that it is new or holds this same run, and records the config."""
     path = storage.locate(config.run.dir)
-    try:
+    storage.check_writable(path)
+    if config.model.maxtext and config.model.maxtext.checkpoint:
+        buckets.check_readable(config.model.maxtext.checkpoint)
+    with storage.writing(path):
         path.mkdir(parents=True, exist_ok=True)
-    except (*storage.ERRORS, NotImplementedError) as error:
-        raise classified(error, f"Cannot create run.dir {path}: {error}.") from error
     with lock(path):
         folder, identity, resumes = RunFolder(config.run.dir), _identity(config, fingerprints), False
         if not folder.holds_run():
@@ -173,8 +178,9 @@ def check_adapters(trained: Config, wanted: Config) -> None:
 
 
 def _stored_identity(file: epath.Path) -> Fields:
+    content = file.read_bytes()
     try:
-        return dict(json.loads(file.read_bytes()))
+        return dict(json.loads(content))
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{file} is damaged ({error}). Restore it, or choose another run.dir.") from error
 

@@ -7,26 +7,27 @@ import os
 import shutil
 import tempfile
 import time
+import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import fsspec
 from etils import epath
-from gcsfs.retry import HttpError
 from pydantic import ValidationError
 
-from tpu_grpo.errors import RunError
+from tpu_grpo.errors import InputError, RunError, classified
 from tpu_grpo.protocols import Fields
+from tpu_grpo.runs import lock
 from tpu_grpo.runs.log_lines import LogLine
 from tpu_grpo.system import redaction, terminal
-
-ERRORS = (OSError, HttpError)
-"""What a failed read or write raises."""
+from tpu_grpo.tasks import buckets
 
 _UPLOAD_SECONDS = 30
 
 
 def locate(path: str | os.PathLike[str]) -> epath.Path:
-    """A URL as it is, and a local path made absolute."""
+    """A URL as it is, and a local path made absolute. From now on, every request to a bucket has a time limit."""
+    buckets.limit_requests()
     name = os.fspath(path)
     return epath.Path(name if "://" in name else Path(name).expanduser().absolute())
 
@@ -36,14 +37,65 @@ def is_local(path: epath.Path) -> bool:
     return "://" not in os.fspath(path)
 
 
+def check_writable(folder: epath.Path) -> None:
+    """Proves that a run could write, read back, list and delete here. It leaves nothing, and a live run undisturbed.
+
+    Raises InputError if the place refuses or its bucket does not exist, and RunError for a fault that may pass.
+    """
+    if buckets.is_bucket(folder):
+        buckets.check_readable(folder)
+        with buckets.explained(folder):
+            fsspec.filesystem("gs").call("GET", "b/{}", buckets.split(folder)[0])  # Orbax reads the bucket's settings
+            _try_a_file(folder)
+        return
+    if not is_local(folder):
+        raise InputError(f"{folder} is neither a local folder nor a gs:// path. Choose one of those.")
+    path = Path(folder).absolute()
+    nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    try:
+        # The missing folders are made inside one of our own, since another run may be making the real ones.
+        with tempfile.TemporaryDirectory(dir=nearest, prefix=".write-check-") as scratch:
+            stand_in = epath.Path(scratch, os.path.normpath(f"/{path.relative_to(nearest)}").lstrip("/"))
+            stand_in.mkdir(parents=True, exist_ok=True)
+            _try_a_file(stand_in)
+    except OSError as error:
+        message = f"Cannot write in {folder}: {error.strerror or error}."
+        raise (RunError(message) if _is_full(error) else classified(error, message)) from error
+
+
+def _try_a_file(folder: epath.Path) -> None:
+    file = folder / f".write-check-{uuid.uuid4().hex}"
+    try:
+        file.write_text(file.name)
+        is_sound = file.read_text() == file.name and file in folder.iterdir()
+    finally:
+        file.unlink(missing_ok=True)
+    if not is_sound:
+        raise RunError(f"A file that was written in {folder} did not come back as it was.")
+
+
+def _is_full(error: Exception) -> bool:
+    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+
+
 @contextlib.contextmanager
 def writing(path: epath.Path) -> Iterator[None]:
+    """Surrounds every write: refuses one into a folder that this run has lost, and explains one that fails."""
+    with write_errors_explained(path):
+        lock.raise_if_lost(path, ask=True)
+        yield
+
+
+@contextlib.contextmanager
+def write_errors_explained(path: epath.Path) -> Iterator[None]:
     """Turns a failed write into one message."""
     try:
-        yield
-    except (*ERRORS, ValueError) as error:  # TensorStore reports the system's errors as ValueError
-        full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
-        if full:
+        with buckets.explained(path):
+            yield
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:  # TensorStore reports the system's errors as ValueError
+        if _is_full(error):
             raise RunError(
                 f"The disk is full, so {path} could not be written. Earlier checkpoints are unharmed: "
                 "free some space, and run the same command again."
@@ -56,7 +108,9 @@ def retried_later() -> Iterator[None]:
     """For a periodic upload, whose failure is no reason to end a run."""
     try:
         yield
-    except RunError as error:
+    except lock.LeaseLost:
+        raise
+    except (InputError, RunError) as error:
         terminal.warn(f"{error} It will be tried again.")
 
 
@@ -118,8 +172,9 @@ class Log:
         if kept and not is_local(path):
             self._spool = tempfile.TemporaryDirectory(prefix="tpu-grpo-log-")
             self._local = epath.Path(self._spool.name) / path.name
-            if path.exists():
-                path.copy(self._local)
+            with buckets.explained(path):
+                if path.exists():
+                    path.copy(self._local)
 
     def read(self) -> Iterator[Fields]:
         """The records, oldest first."""
@@ -129,6 +184,7 @@ class Log:
         """Adds records, without secrets. In an object store they arrive with the next upload, or at `flush`."""
         if not self._kept:
             return
+        lock.raise_if_lost(self._path)
         with writing(self._local), open(self._local, "a", encoding="ascii") as file:
             file.write("".join(map(_line, redaction.hide(list(records)))))
         self._stale = True

@@ -16,6 +16,7 @@ from tpu_grpo.config.decoding import text_lines
 from tpu_grpo.config.limits import TOO_DEEP
 from tpu_grpo.errors import InputError, RunError, classified, may_pass
 from tpu_grpo.records import Task
+from tpu_grpo.tasks import buckets
 from tpu_grpo.tasks.arrow_sources import dataset_files, dataset_rows, is_saved_dataset, parquet_rows
 from tpu_grpo.tasks.gym_sets import GYM_PREFIX, gym_rows
 from tpu_grpo.tasks.rows import PlacedRow, Row, rows_to_tasks
@@ -43,9 +44,12 @@ def read_tasks(
     name = os.path.expanduser(path)
     if not name.strip():
         raise InputError("data.path is empty. Set it to a data file or to the id of a Hub data set.")
+    buckets.check_readable(name)
     try:
         return rows_to_tasks(_rows(name, prompt_column, split, subset), name, prompt_column)
     except Exception as error:
+        if buckets.is_bucket(name) and not isinstance(error, InputError) and buckets.is_refusal(error):
+            raise buckets.refusal(name, error) from error
         unreadable = isinstance(error, _UNREADABLE) or may_pass(error)
         if isinstance(error, InputError | RunError) or not unreadable:
             raise
