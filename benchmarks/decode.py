@@ -119,7 +119,7 @@ class Rollouts:
 
     def _measure(self, rollout_class: Any, settings: dict[str, Any]) -> dict[str, float]:
         from tpu_grpo import completion_logprobs, load_model
-        from tpu_grpo.update.minibatches import GAP_LIMITS
+        from tpu_grpo.update.gap import GAP_LIMITS
 
         config = dataclasses.replace(self._config, **settings)
         given, tokenizer = load_model(str(self._folder), mesh=self._mesh)  # a stock engine deletes what it is given

@@ -77,7 +77,14 @@ GROUPS = {
         "test_examples",
         "test_maxtext",
     ),
-    "engines": ("test_vllm_rollout", "test_vllm_stream", "test_vllm_sharing", "test_vllm_stand_in", "test_grammar"),
+    "engines": (
+        "test_vllm_rollout",
+        "test_vllm_stream",
+        "test_vllm_sharing",
+        "test_vllm_stand_in",
+        "test_vllm_sync",
+        "test_grammar",
+    ),
 }
 """Each group has one worker, so only one starts the server of `forked`, and only one imports vLLM itself."""
 

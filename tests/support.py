@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -101,6 +102,22 @@ def compilations():
         yield names
     finally:
         jax.monitoring.clear_event_listeners()
+
+
+@contextlib.contextmanager
+def through_the_host():
+    """Collects the size of each array on several devices that JAX meanwhile assembles in the host's memory."""
+    from jax._src import array
+
+    sizes, value = [], array.ArrayImpl._value
+
+    def watched(x):
+        if len(x.devices()) > 1:
+            sizes.append(x.size)
+        return value.fget(x)
+
+    with mock.patch.object(array.ArrayImpl, "_value", property(watched)):
+        yield sizes
 
 
 def environment(devices=1, **extra):

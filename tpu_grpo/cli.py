@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import tpu_grpo
-from tpu_grpo.commands import check, evaluate, export, launch, plan, proxy, report, train, translate
+from tpu_grpo.commands import check, evaluate, export, launch, plan, preflight, proxy, report, train, translate
 from tpu_grpo.errors import InputError, RunError, memory_explained
 from tpu_grpo.system import quiet, redaction, signals, terminal
 
 _COMMANDS = {
     "train": train,
     "check": check,
+    "preflight": preflight,
     "eval": evaluate,
     "export": export,
     "report": report,
@@ -36,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     quiet.quiet_libraries(arguments.verbose)
     if not faulthandler.is_enabled():  # a crash in native code then names the Python function that called it
         faulthandler.enable(file=2, all_threads=False)
-    runs_user_code = arguments.command in ("train", "check", "eval")  # others print configs, which must stay whole
+    runs_user_code = arguments.command in ("train", "check", "preflight", "eval")  # the others print whole configs
     try:
         secrets_hidden = redaction.hidden_in_prints() if runs_user_code else contextlib.nullcontext()
         with signals.owning_the_process(), memory_explained(), secrets_hidden:

@@ -14,7 +14,7 @@ from tunix.rl.rl_cluster import ClusterConfig, Mode, RLCluster, Role, WeightPlac
 from tunix.rl.rollout.base_rollout import RolloutOutput
 
 from tpu_grpo.config.schema import TRUNCATED_SAMPLING
-from tpu_grpo.errors import InputError
+from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.models import sharding
 from tpu_grpo.models.loading import architecture_of
 from tpu_grpo.rollout.tunix.contract import MaskedRollout, sampling_of
@@ -138,6 +138,16 @@ class ShardedRLCluster(RLCluster):
             gc.collect()
         if increment_global_steps:
             self.global_steps += 1
+
+    def sync_for_certain(self) -> None:
+        """Syncs, and raises RunError unless the sampler has proved a new set of weights.
+
+        In bfloat16 the logprob gap would not show that it is a step behind.
+        """
+        version = self.rollout.policy_version
+        self.sync_weights()
+        if self.rollout.policy_version == version:
+            raise RunError("The weight sync failed: the sampler took no weights, and still has those of the last step.")
 
     def _anchor_actor(self) -> None:
         """Makes the actor's present arrays the old policy. Tunix would copy them to the host at every sync."""

@@ -29,7 +29,7 @@ class Memory(UpdateMemory):
     packs: PackSettings
     sampler_weights: int
     kv_cache: int  # what the sampler needs; vLLM's pool takes all that `pool_limit` leaves
-    sync_copy: int
+    sync_copy: int  # the one tensor that is on its way to the sampler
     hbm: int
     pool_limit: int | None
     split: bool
@@ -45,12 +45,16 @@ class Memory(UpdateMemory):
         return max(room, self.kv_cache)
 
     def peaks(self) -> dict[str, int]:
-        """On shared chips the sampler frees its memory for the update. On split ones, the fuller side counts."""
+        """On shared chips the sampler frees its memory for the update. On split ones, the fuller side counts.
+
+        No sampler holds KV during a sync, and on shared chips only vLLM has weights of its own then.
+        """
         sampler, update = self.sampler_weights + self.pool, self.update_peak
-        syncing = sampler if self.pool_limit is not None or self.split else 0
         if self.split:
-            return {"sample": sampler, "update": update, "sync": max(syncing, self.resident + self.sync_copy)}
-        return {"sample": self.resident + sampler, "update": update, "sync": self.resident + syncing + self.sync_copy}
+            syncing = max(self.sampler_weights, self.resident) + self.sync_copy
+            return {"sample": sampler, "update": update, "sync": syncing}
+        syncing = self.resident + (0 if self.pool_limit is None else self.sampler_weights) + self.sync_copy
+        return {"sample": self.resident + sampler, "update": update, "sync": syncing}
 
     @property
     def pool_too_small(self) -> bool:
@@ -80,11 +84,20 @@ def estimate(config: Config, a: Architecture, target: Slice) -> Memory:
         packs=packs,
         sampler_weights=copy,
         kv_cache=_kv_tokens(config, sampler_chips // tp) * kv_bytes_a_token(config, a),
-        sync_copy=whole_model // chips if vllm else 0,
+        sync_copy=_sync_copy(config, a),
         hbm=target.chip.hbm_bytes,
         pool_limit=int(config.rollout.hbm_fraction * target.chip.hbm_bytes) if vllm else None,
         split=bool(config.rollout.chips),
     )
+
+
+def _sync_copy(config: Config, a: Architecture) -> int:
+    """At worst the compiler holds the whole of the largest tensor on a chip, in the dtype in which it travels."""
+    largest = a.embed_dim * max(a.vocab_size, a.hidden_dim)
+    if config.rollout.engine == "vllm":
+        return largest * bytes_a_number(config)
+    moves = config.rollout.chips or config.sampler_tp != config.mesh.tp
+    return largest * (bytes_a_number(config) if config.model.lora else 4) if moves else 0
 
 
 def kv_bytes_a_token(config: Config, a: Architecture) -> int:

@@ -58,19 +58,21 @@ def adapter_axes(path: str) -> tuple[sharding.Axis, ...]:
     return (sharding.FSDP,) if path.endswith(LORA_A) else (None, sharding.FSDP)
 
 
+def adapter_of(path: str, params: Params) -> tuple[jax.Array, ...]:
+    """The two matrices of this weight's adapter, or none."""
+    return (params[path + LORA_A], params[path + LORA_B]) if path + LORA_A in params else ()
+
+
+def add_adapter(weight: jax.Array, a: jax.Array, b: jax.Array, scale: float | None) -> jax.Array:
+    """The weight with its adapter added, in float32."""
+    return weight + scale * jnp.tensordot(a, b, 1, precision=jax.lax.Precision.HIGHEST)
+
+
 def merged(params: Params, scale: float | None) -> Iterator[tuple[str, jax.Array]]:
-    """Each weight with its adapter added in float32, one at a time so that the caller can cast as it goes."""
+    """Each weight with its adapter added, one at a time so that the caller can cast as it goes."""
     for path, weight in params.items():
-        if path + LORA_A in params:
-            yield path, _merge(weight, params[path + LORA_A], params[path + LORA_B], scale)
+        adapter = adapter_of(path, params)
+        if adapter:  # waiting keeps a single float32 tensor alive at a time
+            yield path, jax.jit(add_adapter, out_shardings=weight.sharding)(weight, *adapter, scale).block_until_ready()
         elif not is_adapter(path):
             yield path, weight
-
-
-def _merge(weight: jax.Array, a: jax.Array, b: jax.Array, scale: float | None) -> jax.Array:
-    # Waiting keeps a single float32 tensor alive at a time.
-    return jax.jit(_add_product, out_shardings=weight.sharding)(weight, a, b, scale).block_until_ready()
-
-
-def _add_product(weight: jax.Array, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
-    return weight + scale * jnp.tensordot(a, b, 1, precision=jax.lax.Precision.HIGHEST)

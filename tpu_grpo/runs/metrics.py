@@ -84,6 +84,11 @@ def diagnose(metrics: Metrics) -> dict[str, str]:
             f"Most samples ({truncated:.0%}) were truncated at the token limit before they finished. "
             "If that goes on, raise rollout.max_completion_tokens or ask for shorter answers."
         )
+    if metrics.get("samples/corrupt"):
+        warnings["corrupt"] = (
+            "Some samples were corrupt: the sampler's logprobs were far from the trainer's, so they were not trained "
+            "on. `tpu-grpo preflight` checks the sampler."
+        )
     if metrics.get("grad_norm", 0) is None:
         warnings["gradient"] = "The gradient was not finite, so it was not applied."
     return warnings

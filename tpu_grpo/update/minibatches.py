@@ -7,13 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tpu_grpo.errors import RunError
-from tpu_grpo.records import Episode, Trajectory
+from tpu_grpo.records import Episode, Group, Trajectory
 from tpu_grpo.update.packing import Packs
 from tpu_grpo.update.scoring import Terms
-
-GAP_LIMITS = {"float32": 2e-3, "bfloat16": 0.08}
-"""Nats a token, on average. Rounding stays well below these; a wrong mask or RoPE base goes above."""
 
 
 @dataclasses.dataclass
@@ -23,6 +19,7 @@ class MiniBatch:
     packs: list[Packs]
     terms: list[Terms]
     episodes: list[tuple[Trajectory, ...]]  # those that were packed
+    indices: NDArray[np.intp]  # theirs among the step's, group after group
 
     def scored(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """Given an array for each micro-batch, the values at the scored tokens, as a flat array."""
@@ -32,11 +29,19 @@ class MiniBatch:
         """Records the old policy's logprobs, an array for each micro-batch."""
         self.terms = [terms._replace(old_logp=logp) for terms, logp in zip(self.terms, logprobs, strict=True)]
 
+    def gaps(self) -> dict[int, NDArray[np.float32]]:
+        """How far each sampled token's old logprob is from the sampler's, by its episode's index in the step."""
+        gaps = self.scored([np.abs(t.old_logp - p.sampler_logp) for t, p in zip(self.terms, self.packs, strict=True)])
+        owners = self.scored([packs.episode for packs in self.packs])
+        starts = np.flatnonzero(np.diff(owners, prepend=-1))  # an episode's tokens are listed together, in order
+        return dict(zip(self.indices[owners[starts]].tolist(), np.split(gaps, starts[1:]), strict=True))
+
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
     """A step's packed mini-batches, in training order. Those with nothing to compute are only counted."""
 
+    groups: Sequence[Group]
     minibatches: list[MiniBatch]
     num_empty: int
     learns: bool  # if not, there is one mini-batch, which only measures the logprob gap
@@ -95,23 +100,3 @@ def episodes_to_compute(
     merit = groups.sum(axis=1) + np.where(measurable, 1, 0)
     groups[merit.argmax()] = True
     return np.flatnonzero(groups)
-
-
-def check_gap(minibatches: Sequence[MiniBatch], limit: float) -> dict[str, float]:
-    """The gap's metrics, over mini-batches that hold their old logprobs. A mean above `limit` stops the run."""
-    logp = np.concatenate([part.scored([terms.old_logp for terms in part.terms]) for part in minibatches])
-    sampler_logp = np.concatenate([part.scored([packs.sampler_logp for packs in part.packs]) for part in minibatches])
-    gap = np.abs(logp - sampler_logp)
-    if not gap.mean() <= limit:
-        raise RunError(
-            f"The sampler and the trainer disagree by {gap.mean():.3g} nats a token on average (largest "
-            f"{gap.max():.3g}, over {gap.size} tokens); the limit is {limit:g}. No update was "
-            "applied. Likely causes: the sampler has stale or unmapped weights; it uses another "
-            "temperature, top-k or top-p; the two read the model's config (RoPE, dtype) differently; or, "
-            "if the gap is nan, the weights have diverged. To accept the gap, raise rl.max_logprob_gap."
-        )
-    return {
-        "logprob_gap/mean": float(gap.mean()),
-        "logprob_gap/max": float(gap.max()),
-        "logprob_gap/tokens": gap.size,
-    }

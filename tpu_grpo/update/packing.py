@@ -96,7 +96,7 @@ def pack_episodes(
             raise ValueError(f"Episode {index} has {size} tokens, and does not fit a pack of {sizes[0]}.")
     batches = []
     for chosen in choose_packs(forest, _plain_packs(in_order, sizes[0], share), sizes, packs_per_batch):
-        batches.append(_empty(packs_per_batch, chosen[0].size))
+        batches.append(empty_packs(packs_per_batch, chosen[0].size))
         for place, (_, members) in enumerate(chosen):
             pack = _Pack(batches[-1], place)
             for member in members:
@@ -160,7 +160,8 @@ def _shared_with_previous(paths: Sequence[_Path]) -> list[int]:
     return [common_prefix(a.inputs, b.inputs) for a, b in itertools.pairwise(paths)]
 
 
-def _empty(packs: int, size: int) -> Packs[np.ndarray]:
+def empty_packs(packs: int, size: int) -> Packs[np.ndarray]:
+    """A micro-batch of padding alone."""
     tokens, positions, end, source, target, episode = np.zeros((6, packs, size), np.int32)
     end[:] = np.arange(1, size + 1)  # a padding token sees only itself
     episode[:] = -1

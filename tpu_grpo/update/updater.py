@@ -15,26 +15,26 @@ from tpu_grpo.models import sharding
 from tpu_grpo.models.decoder import Params, flatten
 from tpu_grpo.records import Group, Trajectory
 from tpu_grpo.rollout.grammar import Grammar
+from tpu_grpo.system import terminal
 from tpu_grpo.update.advantages import group_advantages, standardised_totals
+from tpu_grpo.update.gap import GAP_LIMITS, CorruptSamples, check_gap, named, without
 from tpu_grpo.update.losses import chosen_averaging, chosen_scale
 from tpu_grpo.update.minibatches import (
-    GAP_LIMITS,
     Batch,
     MiniBatch,
-    check_gap,
     divide,
     episodes_to_compute,
     joined_metrics,
     token_weights,
 )
 from tpu_grpo.update.optimizer import Schedule
-from tpu_grpo.update.packing import Packs, distinct_tokens, pack_episodes, with_grammar
+from tpu_grpo.update.packing import Packs, distinct_tokens, empty_packs, pack_episodes, with_grammar
 from tpu_grpo.update.programs import Programs, working_weights
 from tpu_grpo.update.scoring import Scorer, Terms
 
 
 class Updater:
-    """Turns a step's scored groups into optimiser steps on the model: `advantages`, then `pack`, then `update`."""
+    """Turns a step's scored groups into optimiser steps on the model."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Updater:
         self._rl, self._max_completion_tokens = rl, max_completion_tokens
         self._scorer, self._pack_sizes = scorer, scorer.pack_sizes(pack_tokens)
         self._mesh, self._share = scorer.decoder.mesh, scorer.shares_prefixes
-        self._gap_limit = rl.max_logprob_gap or GAP_LIMITS[scorer.decoder.architecture.dtype]
+        self.gap_limit = rl.max_logprob_gap or GAP_LIMITS[scorer.decoder.architecture.dtype]
         self._frozen = flatten(nnx.state(model, nnx.All(nnx.Param, nnx.Not(optimizer.wrt))))
         # The optimiser's counters start on one device, and would recompile `apply` when they left it.
         params, opt_state = self.state
@@ -77,6 +77,36 @@ class Updater:
         variables = jax.tree.leaves(self._optimizer.opt_state, is_leaf=lambda x: isinstance(x, nnx.Variable))
         for variable, value in zip(variables, jax.tree.leaves(state[1]), strict=True):
             variable.set_value(value)
+
+    def learn(
+        self,
+        groups: Sequence[Group],
+        seed: Sequence[int],
+        *,
+        step: int = 1,
+        rewarded: bool = True,
+        before_apply: Callable[[], None] = lambda: None,
+    ) -> dict[str, float]:
+        """`advantages`, `pack` and `update`. If the gap check finds corrupt samples, all again without them.
+
+        Groups that are not `rewarded` get no advantage. The gap's metrics cover the corrupt samples too.
+        """
+        refusals: list[CorruptSamples] = []
+        wasted: float = 0
+        while True:
+            batch = self.pack(groups, self.advantages(groups) * rewarded, seed)
+            try:
+                metrics = self.update(batch, before_apply, step)
+                break
+            except CorruptSamples as refusal:
+                refusals.append(refusal.with_traceback(None))  # its frames hold a gradient
+                terminal.warn(f"Step {step}: not trained on, as corrupt: {named(refusal.samples)}.")
+                groups, wasted = without(groups, refusal.samples), wasted + batch.counts["tokens/computed"]
+        if refusals:
+            metrics |= max((refusal.metrics for refusal in refusals), key=lambda gap: gap["logprob_gap/max"])
+            metrics["tokens/fill"] *= metrics["tokens/computed"] / (metrics["tokens/computed"] + wasted)
+            metrics["tokens/computed"] += wasted
+        return metrics | {"samples/corrupt": sum(len(refusal.samples) for refusal in refusals)}
 
     def advantages(self, groups: Sequence[Group]) -> NDArray[np.float32]:
         """One for each episode, group after group."""
@@ -105,7 +135,7 @@ class Updater:
             kept = np.intersect1d(part, chosen)
             if len(kept):
                 trajectories = [episodes[i].trajectories for i in kept]
-                minibatches.append(self._pack_minibatch(trajectories, weights[kept], advantages[kept]))
+                minibatches.append(self._pack_minibatch(trajectories, kept, weights[kept], advantages[kept]))
         computed = sum(packs.tokens.size for minibatch in minibatches for packs in minibatch.packs)
         distinct = sum(distinct_tokens(minibatch.episodes) for minibatch in minibatches)
         counts: dict[str, float] = {
@@ -113,7 +143,7 @@ class Updater:
             "tokens/computed": computed,
             "tokens/fill": distinct / max(computed, 1),
         }
-        return Batch(minibatches, len(parts) - len(minibatches), bool(needed.any()), counts)
+        return Batch(groups, minibatches, len(parts) - len(minibatches), bool(needed.any()), counts)
 
     def update(self, batch: Batch, before_apply: Callable[[], None] = lambda: None, step: int = 1) -> dict[str, float]:
         """Takes an optimiser step on each mini-batch, `num_iterations` times over, and returns the step's metrics."""
@@ -128,7 +158,8 @@ class Updater:
                 first = iteration == index == 0
                 gradient, metrics = self.gradient(minibatch, first)
                 if first:
-                    gap = check_gap(batch.minibatches, self._gap_limit)
+                    gaps = {index: found for part in batch.minibatches for index, found in part.gaps().items()}
+                    gap = check_gap(gaps, batch.groups, self.gap_limit)
                 metrics["grad_norm"] = norm = float(self._programs.norm(gradient))
                 # With nothing to learn from, even Adam's momentum must not move the weights.
                 metrics["updated"] = float(batch.learns and math.isfinite(norm))
@@ -163,12 +194,32 @@ class Updater:
         metrics = {"loss": float(loss.sum(dtype=np.float64))} | {k: float(v.mean()) for k, v in values.items()}
         return self._programs.finish(total), metrics
 
+    def gaps(self, groups: Sequence[Group]) -> dict[int, NDArray[np.float32]]:
+        """What the gap check would see of every episode, by the programs that train. No weight changes."""
+        count = len(groups) * len(groups[0].episodes)
+        episodes = [episode.trajectories for group in groups for episode in group.episodes]
+        minibatch = self._pack_minibatch(episodes, np.arange(count), np.zeros(count), np.zeros(count))
+        self.gradient(minibatch, first=True)
+        return minibatch.gaps()
+
+    def compile_every_size(self) -> None:
+        """Runs a micro-batch of padding at each pack size, of which a run would compile some only in a later step."""
+        for size in self._pack_sizes:
+            packs = empty_packs(self._mesh.shape[sharding.FSDP], size)
+            if self._minibatches > 1:
+                self._logprobs(self._weights, [packs], [])
+            zeros = packs.sampler_logp
+            ref_logp = None if self._reference is None else self._logprobs(self._reference, [packs], [])[0]
+            terms = sharding.put_batch(Terms(zeros, zeros, zeros, ref_logp), self._mesh)
+            weights, total = working_weights(self._scorer, self._weights), self._programs.zeros()
+            jax.block_until_ready(self._programs.accumulate(total, weights, self._put(packs, []), terms, np.True_))
+
     @property
     def _weights(self) -> Params:
         return flatten(self.state[0]) | self._frozen
 
     def _pack_minibatch(
-        self, episodes: list[tuple[Trajectory, ...]], weights: np.ndarray, advantages: np.ndarray
+        self, episodes: list[tuple[Trajectory, ...]], indices: np.ndarray, weights: np.ndarray, advantages: np.ndarray
     ) -> MiniBatch:
         packed = pack_episodes(episodes, self._pack_sizes, self._mesh.shape[sharding.FSDP], share=self._share)
 
@@ -179,7 +230,7 @@ class Updater:
         if self._reference is not None:
             ref_logprobs = self._logprobs(self._reference, packed, episodes)
             terms = [part._replace(ref_logp=logp) for part, logp in zip(terms, ref_logprobs, strict=True)]
-        return MiniBatch(packed, terms, episodes)
+        return MiniBatch(packed, terms, episodes, indices)
 
     def _logprobs(
         self, params: Params, packed: Sequence[Packs], episodes: Sequence[Sequence[Trajectory]]

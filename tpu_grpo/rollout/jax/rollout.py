@@ -6,8 +6,9 @@ from jax.sharding import Mesh, NamedSharding
 from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig
 
 from tpu_grpo.models import sharding
-from tpu_grpo.models.decoder import FINAL_NORM, Decoder, flatten
+from tpu_grpo.models.decoder import FINAL_NORM, Decoder, Params, flatten
 from tpu_grpo.models.loading import architecture_of
+from tpu_grpo.rollout import transfer
 from tpu_grpo.rollout.jax.shapes import Shapes
 from tpu_grpo.rollout.jax.stream import NO_CONTEXT_LIMIT, JaxStream
 from tpu_grpo.rollout.requests import Sampling
@@ -33,7 +34,8 @@ class JaxRollout(MaskedRollout, BaseRollout):
         architecture, params = architecture_of(rollout_actor), flatten(rollout_actor)
         self._start(tokenizer, rollout_config, architecture.stop_ids, architecture.context or NO_CONTEXT_LIMIT)
         self._mesh = sharding.mesh_of(params[FINAL_NORM]) if mesh is None else sharding.standard_mesh(mesh)
-        self._params = {path: self._on_mesh(value) for path, value in params.items()}
+        self._params: Params = {}
+        self._take(params)
         self._decoder, self._max_lanes = Decoder(architecture, self._mesh), max_concurrent
         self._limits = rollout_config.max_prompt_length, rollout_config.max_tokens_to_generate
 
@@ -44,7 +46,7 @@ class JaxRollout(MaskedRollout, BaseRollout):
             if path not in self._params or value.shape != self._params[path].shape:
                 raise ValueError(f"The sampler's model has no tensor {path} of shape {value.shape}.")
         with self._syncing():
-            self._params = self._params | {path: self._on_mesh(value) for path, value in arrays.items()}
+            self._take(arrays)
 
     def release_for_training(self, free_weights: bool = True, src_state: object = None) -> None:
         """Does nothing: a stream frees its KV as it closes, and the weights are usually the actor's own arrays."""
@@ -53,8 +55,14 @@ class JaxRollout(MaskedRollout, BaseRollout):
         shapes = Shapes.of(demand, self._mesh.shape[sharding.FSDP], self._max_lanes, *self._limits)
         return JaxStream(self._decoder, self._params, self._stop_ids, sampling, shapes, timed=demand.timed)
 
-    def _on_mesh(self, array: jax.Array) -> jax.Array:
-        if isinstance(array.sharding, NamedSharding) and array.sharding.mesh == self._mesh:
-            return array
-        axes = getattr(array.sharding, "spec", ())
-        return jax.device_put(array, NamedSharding(self._mesh, sharding.fit(self._mesh, array.shape, axes)))
+    def _take(self, arrays: Params) -> None:
+        """Moves those that are on another mesh, one at a time, and proves that they arrived."""
+        given = {}
+        with jax.transfer_guard("allow"), jax.set_mesh(None):  # on CPU, Tunix's cluster forbids such transfers
+            for path, x in arrays.items():
+                if not (isinstance(x.sharding, NamedSharding) and x.sharding.mesh == self._mesh):
+                    given[path] = transfer.checksum(x)
+                    axes = sharding.fit(self._mesh, x.shape, getattr(x.sharding, "spec", ()))
+                    x = transfer.move(x, NamedSharding(self._mesh, axes))
+                self._params[path] = x
+            transfer.prove(given, {path: self._params[path] for path in given})

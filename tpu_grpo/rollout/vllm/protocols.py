@@ -7,6 +7,8 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from jax.sharding import Mesh
+
 _NAME = "tpu_grpo"
 
 
@@ -81,6 +83,10 @@ class ModelRunner(Protocol):
     scheduler_config: SchedulerSettings
     dp_size: int
     num_reqs_paddings_per_dp: list[int]
+    mesh: Mesh
+    model_config: Any
+    state: Any  # the weights, as an `nnx.State`
+    state_leaves: Sequence[object]  # the same arrays, as its programs are given them
 
 
 class Notes(NamedTuple):

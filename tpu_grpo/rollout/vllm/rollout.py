@@ -27,7 +27,7 @@ from tpu_grpo.rollout.vllm import fused, install
 from tpu_grpo.rollout.vllm.feeders import Feeder, ServerFeeder, SteppingFeeder
 from tpu_grpo.rollout.vllm.protocols import Notes
 from tpu_grpo.rollout.vllm.stream import EarlyEnds, PassCounter, VllmStream, pass_logprobs_as_floats
-from tpu_grpo.rollout.vllm.weight_sync import WeightMap
+from tpu_grpo.rollout.vllm.weight_sync import WeightSync
 
 install.prepare()  # importing vLLM queries a cloud metadata server unless this comes first
 
@@ -65,7 +65,8 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
         with install.our_engine():
             self._start_engine(model, tokenizer, context, mesh, config)
 
-        runner, llm = self._sampler.model_runner, self._sampler.llm
+        runner = self.runner = self._sampler.model_runner
+        llm = self._sampler.llm
         self._stop_strings = config.rollout_vllm_sampling_kwargs.get("stop") or []
         self._feeder: Feeder = ServerFeeder(self._sampler._driver) if llm is None else SteppingFeeder(llm.llm_engine)
         if runner.enable_continue_decode:
@@ -86,8 +87,10 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
             *as_list(config.rollout_vllm_sampling_kwargs.get("stop_token_ids")),
         ]
         self._start(tokenizer, config, stop_ids, engine.max_model_len)
-        self._lora_scale = getattr(getattr(model, "architecture", None), "lora_scale", None)
-        self._weight_map = WeightMap(self._sampler.transformer_state, config.rollout_mapping_config, engine)
+        lora_scale = getattr(getattr(model, "architecture", None), "lora_scale", None)
+        tp = self._sampler.args.get("tensor_parallel_size", 1)
+        self._sync = WeightSync(runner, config.rollout_mapping_config, lora_scale, tp)
+        self._sampler._update_params_jax = self._sync.write
         self.update_params(nnx.state(model, nnx.Param))
         self.policy_version = 0
         if _precompiles(rollout_config):
@@ -95,13 +98,15 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
                 runner.warm_up(functools.partial(self.sample, sampling=self._training))
 
     def update_params(self, params: nnx.State, filter_types: tuple[type, ...] | None = None) -> None:
-        """Clears the engine's prefix cache, checks every tensor, and then gives the engine copies."""
+        """Checks every tensor, clears the prefix cache, gives the engine copies, and proves that it holds them."""
+        arrays = flatten(params)
+        self._sync.check(arrays)
         # On CPU Tunix's cluster forbids the transfers that moving arrays between meshes needs.
-        with self._syncing(), jax.transfer_guard("allow"):
+        with self._syncing(), jax.transfer_guard("allow"), jax.set_mesh(None):
             self._feeder.clear_prefix_cache()
-            super(MaskedRollout, self).update_params(
-                self._weight_map.copies(flatten(params), self._lora_scale), filter_types
-            )
+            self._released = True
+            super(MaskedRollout, self).update_params(self._sync.source(arrays), filter_types)
+            self._sync.prove()
             self._released = False
 
     def release_for_training(self, free_weights: bool = True, src_state: object = None) -> None:
@@ -113,10 +118,13 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
             self._released = True
 
     def close(self) -> None:
-        """Also ends the scheduler processes of data-parallel sampling."""
+        """Frees the KV pool, which a later `sample` makes again, and ends the schedulers of data-parallel sampling."""
         self._sampler.stop()
         if self._sampler.llm is not None:
             self._sampler.llm.llm_engine.engine_core.shutdown()
+        # Tunix's own way asks the schedulers first, which a stop signal may have ended.
+        self.runner.delete_kv_cache()
+        self._sampler._kv_cache_deleted = True
 
     def _start_engine(
         self, model: nnx.Module, tokenizer: object, context: int, mesh: Mesh | None, config: RolloutConfig
@@ -126,7 +134,9 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
 
     def _new_stream(self, sampling: Sampling, demand: Demand) -> Stream:
         if self._released:
-            raise RunError("vLLM gave up its weights for training. Sync the weights before sampling again.")
+            raise RunError("vLLM gave up its weights for training, or a sync failed. Sync the weights before sampling.")
+        if self._sampler._kv_cache_deleted:  # the prefix cache may still name its pages
+            self._feeder.clear_prefix_cache()
         self.restore_after_training()
 
         def parameters(request: Request) -> SamplingParams:
@@ -136,7 +146,7 @@ class MaskedVllmRollout(MaskedRollout, VllmRollout):
 
     def _parameters(self, request: Request, sampling: Sampling) -> SamplingParams:
         """All explicit: vLLM would fill the rest from generation_config.json. It raises on a `seed`."""
-        grammar = self._sampler.model_runner.grammar_number(request.grammar) if request.grammar else None
+        grammar = self.runner.grammar_number(request.grammar) if request.grammar else None
         return SamplingParams(
             n=1,
             temperature=sampling.temperature,

@@ -1,0 +1,127 @@
+"""The whole command. On vLLM it runs in test_vllm.py, with the other tests that fork."""
+
+import json
+
+import jax
+import pytest
+
+from tests import faults
+from tpu_grpo import cli
+from tpu_grpo.preflight.findings import CHECKS
+from tpu_grpo.rollout.jax.rollout import JaxRollout
+from tpu_grpo.update.updater import Updater
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SKIP_JAX_PRECOMPILE", "1")  # or preflight would set it, for the worker's later engines too
+
+
+def preflight(capsys, *words):
+    status = cli.main(["preflight", *words, "--json", "-"])
+    output = capsys.readouterr()
+    return status, json.loads(output.out), output.err
+
+
+def with_status(found, status):
+    return [name for name, check in found["checks"].items() if check["status"] == status]
+
+
+def test_it_passes_on_the_jax_sampler_says_what_it_measured_and_leaves_only_its_json(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "made-up-value-1234")
+    (tmp_path / "r.py").write_text("def f(completions, key): print(key); return [len(text) for text in completions]")
+    reward = "rewards=[{function: 'r.py:f', args: {key: '${env:JUDGE_KEY}'}}]"
+    assert cli.main(["preflight", reward, "train.steps=null", "train.epochs=10", "--json", "new/found.json"]) == 0
+    printed, text = capsys.readouterr().out, (tmp_path / "new/found.json").read_text()
+    assert {path.name for path in tmp_path.iterdir()} - {"__pycache__"} == {"r.py", "new"}
+    assert "made-up-value" not in printed + text
+    found = json.loads(text)
+    assert found["passed"] and set(found["checks"]) == set(CHECKS)
+    assert with_status(found, "skipped") == ["sampling head"]
+    assert found["devices"] == {"kind": "cpu", "count": 8, "hosts": 1}
+    assert (found["versions"]["jax"], found["config"]["model"]["name"]) == (jax.__version__, "toy")
+    step, measured = found["checks"]["gap"]["figures"], found["measured"]
+    assert step["updated"] == 1 and step["logprob_gap/max"] < 1e-4
+    assert measured["steps"] == 45  # 36 tasks, 8 a step
+    assert measured["expected_hours"] == pytest.approx(45 * step["time/step"] / 3600)
+    assert measured["seconds_a_decode_iteration"] * step["sampler/iterations"] == pytest.approx(step["time/sample"])
+    assert measured["update_share_of_peak"] is measured["peak_hbm_bytes"] is None, "a CPU is not passed off as a TPU"
+    assert measured["planned_hbm_bytes"] > 0
+    assert "on 8 x cpu" in printed and "hours for 45 such steps" in printed and printed.endswith("All is well.\n")
+
+
+def another_temperature(setattr):
+    new_stream = JaxRollout._new_stream
+    setattr(JaxRollout, "_new_stream", lambda self, sampling, demand: new_stream(self, type(sampling)(1.1), demand))
+
+
+def compiles_in_every_step(setattr):
+    update = Updater.update
+
+    def with_a_new_program(*arguments):
+        jax.jit(lambda x: x + 1)(1)
+        return update(*arguments)
+
+    setattr(Updater, "update", with_a_new_program)
+
+
+def gradient_overflows(setattr):
+    gradient = Updater.gradient
+
+    def overflowing(*arguments, **options):
+        found, metrics = gradient(*arguments, **options)
+        return jax.tree.map(lambda x: x / 0, found), metrics
+
+    setattr(Updater, "gradient", overflowing)
+
+
+def stale_after_an_update(setattr):
+    """A fault that the sync's proof does not cover: the arrays arrive, and the sampler then reads others."""
+    take, first = JaxRollout._take, {}
+
+    def keeps_the_first(rollout, arrays):
+        take(rollout, first.setdefault("arrays", jax.tree.map(lambda x: x.copy(), arrays)))
+
+    setattr(JaxRollout, "_take", keeps_the_first)
+
+
+@pytest.mark.parametrize(
+    ("fault", "failed", "message"),
+    [
+        (faults.skipped_sync, ["update and sync"], "the sampler took no weights"),
+        (stale_after_an_update, ["gap"], "disagree by"),
+        (another_temperature, ["equal prompts", "update and sync"], "In groups of equal prompts"),
+        (faults.corrupt_samples, ["update and sync"], "samples are corrupt"),
+        (gradient_overflows, ["update and sync"], "the gradient's norm is nan"),
+        (compiles_in_every_step, ["compilation"], "The second step compiled jit(<lambda>)"),
+    ],
+)
+def test_a_planted_fault_fails_its_check(capsys, monkeypatch, fault, failed, message):
+    fault(monkeypatch.setattr)
+    status, found, errors = preflight(capsys)
+    assert (status, found["passed"], with_status(found, "failed")) == (1, False, failed)
+    assert set(found["checks"]) == set(CHECKS)
+    assert message in found["checks"][failed[0]]["summary"]
+    assert f"Error: Preflight failed at: {', '.join(failed)}." in errors
+
+
+def test_a_folder_that_cannot_be_written_is_wrong_input_and_the_other_checks_still_run(tmp_path, capsys, monkeypatch):
+    (tmp_path / "file").touch()
+    faults.attention_is_off(monkeypatch.setattr, values=float("nan"))
+    monkeypatch.setattr("tpu_grpo.trainer.assembly.build_parts", lambda inputs: 1 / 0)
+    status, found, _ = preflight(capsys, "run.dir=file/run", "train.schedule=linear", "train.row_tokens=256")
+    assert (status, with_status(found, "failed")) == (2, ["run folder", "attention", "start"])
+    assert found["checks"]["attention"]["figures"]["output_error"] == "NaN"
+    assert "ZeroDivisionError" in found["checks"]["start"]["traceback"]
+    assert found["checks"]["gap"]["status"] == "skipped"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["--json", "."], "is a folder"), (["mesh.fsdp=3"], "must equal the 8 devices"), (["data.path=no.jsonl"], "no.j")],
+)
+def test_wrong_input_is_refused_before_a_model_loads(capsys, monkeypatch, words, message):
+    monkeypatch.delattr("tpu_grpo.trainer.assembly.build_parts")
+    assert cli.main(["preflight", *words]) == 2
+    assert message in capsys.readouterr().err

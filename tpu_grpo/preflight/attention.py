@@ -1,0 +1,87 @@
+"""The update's attention kernel against plain attention, in values and gradients, on packs of the run's own shape."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from tpu_grpo.config.schema import PACK_MULTIPLE, Config
+from tpu_grpo.errors import RunError
+from tpu_grpo.models import sharding
+from tpu_grpo.models.architecture import Architecture
+from tpu_grpo.models.attention.tree import tree_attention
+from tpu_grpo.preflight.findings import Check
+from tpu_grpo.records import Trajectory
+from tpu_grpo.update.packing import Packs, pack_episodes
+
+LIMITS = {"float32": 1e-3, "bfloat16": 0.05}
+"""Of the worst token's error, as a share of its result's length. Rounding gives a few times less."""
+
+
+def check_attention(check: Check, config: Config, architecture: Architecture, mesh: Mesh, pack_tokens: int) -> None:
+    """Raises RunError if any token's output, or its gradient for q, k or v, is off."""
+    packs = _random_packs(config, pack_tokens, mesh.shape[sharding.FSDP])
+    compare = jax.jit(_errors, static_argnums=(0, 1), out_shardings=NamedSharding(mesh, PartitionSpec()))
+    errors = jax.device_get(compare(architecture, mesh, *sharding.put_batch((packs.end, packs.positions), mesh)))
+    limit = LIMITS[architecture.dtype]
+    check.figures = {f"{name}_error": float(x) for name, x in errors.items()} | {"limit": limit, "tokens": pack_tokens}
+    wrong = [f"{name} by {x:.2g}" for name, x in errors.items() if not x <= limit]
+    if wrong:
+        raise RunError(f"The attention kernel differs from plain attention: {', '.join(wrong)}. The limit is {limit}.")
+    check.summary = f"On packs of {pack_tokens:,} tokens, values and gradients are within {max(errors.values()):.1e}."
+
+
+def _random_packs(config: Config, size: int, shards: int) -> Packs[np.ndarray]:
+    """One micro-batch of groups whose prompts and replies have any length within the run's limits."""
+    random, rollout = np.random.default_rng(0), config.rollout
+    episodes, tokens = [], 0
+    while tokens < size * shards:
+        prompt = random.integers(1000, size=random.integers(rollout.max_prompt_tokens) + 1)
+        lengths = random.integers(rollout.max_completion_tokens, size=config.rl.num_generations) + 1
+        episodes += [[Trajectory.single_turn(prompt, random.integers(1000, size=length))] for length in lengths]
+        tokens += len(prompt) + lengths.sum()
+    return pack_episodes(episodes, [size], shards)[0]
+
+
+def _errors(a: Architecture, mesh: Mesh, end: Array, positions: Array) -> dict[str, Array]:
+    def normal(seed: int, heads: int, scale: float = 1.0) -> Array:
+        x = scale * jax.random.normal(jax.random.key(seed), (*end.shape, heads, a.head_dim))
+        return sharding.constrain(x.astype(a.dtype), mesh, sharding.FSDP, None, sharding.TP)
+
+    inputs = normal(0, a.num_heads, a.head_dim**-0.5), normal(1, a.num_kv_heads), normal(2, a.num_kv_heads)
+    inputs, cotangent = jax.lax.optimization_barrier((inputs, normal(3, a.num_heads)))  # both sides get one rounding
+    output, backward = jax.vjp(tree_attention(end, positions, mesh), *inputs)
+    found = output, *backward(cotangent)
+    with jax.default_matmul_precision("highest"):
+        output, backward = jax.vjp(functools.partial(jax.vmap(_plain), end), *(x.astype(jnp.float32) for x in inputs))
+        expected = output, *backward(cotangent.astype(jnp.float32))
+    return dict(zip(("output", "dq", "dk", "dv"), map(_worst_token, found, expected), strict=True))
+
+
+def _plain(
+    end: Int[Array, " tokens"],
+    q: Float[Array, "tokens heads dim"],
+    k: Float[Array, "tokens kv_heads dim"],
+    v: Float[Array, "tokens kv_heads dim"],
+) -> Float[Array, "tokens heads dim"]:
+    """A softmax over all the keys that a query sees. It takes a few queries at a time, so a long pack fits."""
+    index = jnp.arange(len(end))
+
+    @jax.checkpoint
+    def one_query(query: tuple[Array, Array]) -> Array:
+        place, heads = query
+        scores = jnp.einsum("kgd,skd->kgs", heads.reshape(k.shape[1], -1, k.shape[2]), k)
+        weights = jax.nn.softmax(scores, where=(index <= place) & (place < end))
+        return jnp.einsum("kgs,skd->kgd", weights, v).reshape(heads.shape)
+
+    return jax.lax.map(one_query, (index, q), batch_size=PACK_MULTIPLE)
+
+
+def _worst_token(found: Array, expected: Array) -> Array:
+    """The largest error of a token, over its own length or, where that is more, the usual one."""
+    lengths = jnp.linalg.norm(expected, axis=(2, 3))
+    errors = jnp.linalg.norm(found.astype(jnp.float32) - expected, axis=(2, 3))
+    return (errors / jnp.maximum(lengths, lengths.mean())).max()
