@@ -20,13 +20,6 @@ from tpu_grpo.trainer.loading import configured_model
 REASONING = "v5e-8-qwen3-1.7b-reasoning"
 
 
-@pytest.fixture(autouse=True)
-def traced_anew():
-    """A planted fault must neither find an earlier trace, nor leave its own."""
-    yield
-    jax.jit(attention._errors, static_argnums=(0, 1)).clear_cache()
-
-
 def attention_figures(dtype, **shape):
     config, check = load_config(None, [f"model.dtype={dtype}", "rollout.max_completion_tokens=100"]), Check()
     architecture = dataclasses.replace(configured_model(config)[0], **shape)

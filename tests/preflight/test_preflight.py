@@ -92,7 +92,7 @@ def stale_after_an_update(setattr):
         (faults.skipped_sync, ["update and sync"], "the sampler took no weights"),
         (stale_after_an_update, ["gap"], "disagree by"),
         (another_temperature, ["equal prompts", "update and sync"], "In groups of equal prompts"),
-        (faults.corrupt_samples, ["update and sync"], "samples are corrupt"),
+        (faults.corrupt_samples, ["equal prompts", "update and sync"], "disagree on sample"),
         (gradient_overflows, ["update and sync"], "the gradient's norm is nan"),
         (compiles_in_every_step, ["compilation"], "The second step compiled jit(<lambda>)"),
     ],

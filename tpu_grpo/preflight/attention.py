@@ -24,8 +24,10 @@ LIMITS = {"float32": 1e-3, "bfloat16": 0.05}
 def check_attention(check: Check, config: Config, architecture: Architecture, mesh: Mesh, pack_tokens: int) -> None:
     """Raises RunError if any token's output, or its gradient for q, k or v, is off."""
     packs = _random_packs(config, pack_tokens, mesh.shape[sharding.FSDP])
-    compare = jax.jit(_errors, static_argnums=(0, 1), out_shardings=NamedSharding(mesh, PartitionSpec()))
-    errors = jax.device_get(compare(architecture, mesh, *sharding.put_batch((packs.end, packs.positions), mesh)))
+    compare = jax.jit(
+        functools.partial(_errors, architecture, mesh), out_shardings=NamedSharding(mesh, PartitionSpec())
+    )
+    errors = jax.device_get(compare(*sharding.put_batch((packs.end, packs.positions), mesh)))
     limit = LIMITS[architecture.dtype]
     check.figures = {f"{name}_error": float(x) for name, x in errors.items()} | {"limit": limit, "tokens": pack_tokens}
     wrong = [f"{name} by {x:.2g}" for name, x in errors.items() if not x <= limit]

@@ -46,11 +46,12 @@ def _check_the_host(config: Config, findings: Findings, stack: contextlib.ExitSt
         check.summary = f"A file can be written, read, listed and deleted at {config.run.dir}."
     with findings.checking("inputs") as check:
         require_wandb(config)
-        # A folder that cannot be reached holds no run whose held-out tasks or schedule would have to be kept.
-        folder = None if findings.failed else RunFolder(config.run.dir, leader=False)
-        inputs = stack.enter_context(contextlib.closing(hosts.on_each(lambda: load_inputs(config, folder))))
+        inputs = stack.enter_context(contextlib.closing(hosts.on_each(lambda: load_inputs(config))))
         check.summary = f"{len(inputs.tasks):,} tasks for {config.model.name}."
-        return dataclasses.replace(inputs, config=with_length(config, len(inputs.tasks), folder))
+        # Two steps need no decay, and without one the run's length does not depend on what its folder holds.
+        undecayed = config.model_copy(update={"train": config.train.model_copy(update={"schedule": "constant"})})
+        folder = RunFolder(config.run.dir, leader=False)
+        return dataclasses.replace(inputs, config=with_length(undecayed, len(inputs.tasks), folder))
     return None
 
 
