@@ -11,7 +11,7 @@ from tpu_grpo.rollout.stream import Stream
 
 
 def corrupt_samples(setattr=setattr, every=50, nats=0.4):
-    """One sample in `every` has logprobs that are too high. Returns the list to which their tokens are added."""
+    """One sample in `every` has logprobs that are too high. Returns the list to which those are added, as bytes."""
     advance, count, spoilt = Stream.advance, itertools.count(1), []
 
     def with_corrupt_ones(stream):
@@ -19,7 +19,7 @@ def corrupt_samples(setattr=setattr, every=50, nats=0.4):
         for number, sample in samples.items():
             if next(count) % every == 0:
                 samples[number] = dataclasses.replace(sample, logprobs=sample.logprobs + np.float32(nats))
-                spoilt.append(sample.tokens.tolist())
+                spoilt.append(samples[number].logprobs.tobytes())
         return samples
 
     setattr(Stream, "advance", with_corrupt_ones)

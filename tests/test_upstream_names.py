@@ -6,12 +6,23 @@ import inspect
 import jax
 import pytest
 from jax._src import hardware_utils, xla_bridge
+from tunix.generate import utils
 from tunix.rl.rl_cluster import RLCluster
 
 
 @pytest.mark.parametrize("name", ["_anchor_policy_state", "_rollout_released_for_training", "_weight_placement"])
 def test_the_cluster_attributes_that_our_subclass_uses(name):
     assert f"self.{name}" in inspect.getsource(RLCluster.__init__)
+
+
+def test_the_steps_of_tunixs_transfer_that_our_sync_calls():
+    source = inspect.getsource(utils.transfer_state_with_mappings)
+    steps = [
+        "_apply_transpose(val, flat_src_key, transpose_keys)",
+        "key_mapping_hook_fns[",
+        "_align_shape(val, tgt_val",
+    ]
+    assert sorted(steps, key=source.index) == steps
 
 
 def test_jax_counts_tpu_chips_without_a_backend():

@@ -1,4 +1,4 @@
-"""The whole command. On vLLM it runs in test_vllm.py, with the other tests that fork."""
+"""The whole command. test_on_vllm.py runs it on vLLM."""
 
 import json
 
@@ -112,7 +112,7 @@ def test_a_folder_that_cannot_be_written_is_wrong_input_and_the_other_checks_sti
     monkeypatch.setattr("tpu_grpo.trainer.assembly.build_parts", lambda inputs: 1 / 0)
     status, found, _ = preflight(capsys, "run.dir=file/run", "train.schedule=linear", "train.row_tokens=256")
     assert (status, with_status(found, "failed")) == (2, ["run folder", "attention", "start"])
-    assert found["checks"]["attention"]["figures"]["output_error"] == "NaN"
+    assert found["checks"]["attention"]["figures"]["output_error"] == "Infinity"
     assert "ZeroDivisionError" in found["checks"]["start"]["traceback"]
     assert found["checks"]["gap"]["status"] == "skipped"
 

@@ -86,4 +86,5 @@ def _worst_token(found: Array, expected: Array) -> Array:
     """The largest error of a token, over its own length or, where that is more, the usual one."""
     lengths = jnp.linalg.norm(expected, axis=(2, 3))
     errors = jnp.linalg.norm(found.astype(jnp.float32) - expected, axis=(2, 3))
-    return (errors / jnp.maximum(lengths, lengths.mean())).max()
+    shares = errors / jnp.maximum(lengths, lengths.mean())
+    return jnp.where(jnp.isnan(shares), jnp.inf, shares).max()  # a maximum over devices can lose a nan

@@ -101,7 +101,7 @@ class Findings:
             "variables": {name: os.environ.get(name) for name in _VARIABLES},
             "config": redaction.without_secrets(self._config.model_dump(mode="json")),
         }
-        # Strict JSON has no NaN, which is what a broken kernel often gives, so that becomes text.
+        # Strict JSON has no NaN or infinity, which a broken kernel often gives, so those become text.
         return json.dumps(json.loads(json.dumps(redaction.hide(record)), parse_constant=str), indent=2)
 
     def _show(self, name: str) -> None:

@@ -99,7 +99,8 @@ def _disagreement(distribution: jax.Array, tokens: jax.Array, logprobs: jax.Arra
         return jnp.abs(jnp.take_along_axis(centred, tokens, axis=1).sum()) / jnp.sqrt(variance + 1)
 
     ids = jnp.linspace(0, 10, distribution.shape[1])
-    error = jnp.abs(jnp.take_along_axis(distribution, tokens, axis=1) - logprobs).max()
+    errors = jnp.abs(jnp.take_along_axis(distribution, tokens, axis=1) - logprobs)
+    error = jnp.where(jnp.isnan(errors), jnp.inf, errors).max()  # a maximum over devices can lose a nan
     return error, jnp.maximum(deviations(distribution), deviations(ids))
 
 
