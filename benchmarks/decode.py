@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
-import json
+import gc
 import statistics
 import sys
 import tempfile
@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from benchmarks.results import Results
 from benchmarks.workload import GROUP, QWEN3_1P7B
 from tpu_grpo.rollout.vllm import fused, install
 from tpu_grpo.system import devices, quiet
@@ -44,31 +45,29 @@ def main() -> None:
     install.prepare()
     devices.configure_jax(REPLICAS * TP, "float32")
     with tempfile.TemporaryDirectory() as folder:
-        results = run(Path(folder), arguments)
-    print(json.dumps(results, indent=2))
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+        run(Path(folder), arguments, Results(arguments.json))
 
 
-def run(folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
+def run(folder: Path, arguments: argparse.Namespace, results: Results) -> None:
     from benchmarks import heads
 
+    setup = {key: value for key, value in vars(arguments).items() if key != "json"}
+    results.add("setup", setup | {"devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}"})
     rollouts = Rollouts(folder, arguments.groups, arguments.tokens, arguments.repeats)
     ours = rollouts.ours()
-    stock = {name: rollouts.stock(settings) for name, settings in STOCK_SETTINGS.items()}
+    results.add("rollout", {"ours": ours})
+    results.add("our_prefill_over_ideal", ours["prefill_tokens"] / rollouts.ideal_prefill_tokens)
+    stock = {}
+    for name, settings in STOCK_SETTINGS.items():
+        stock[name] = rollouts.stock(settings)
+        results.add("rollout", {"stock": stock, "ours": ours})
     best = min(stock, key=lambda name: stock[name]["seconds"])
     head = heads.compare(heads.engine_mesh(jax.devices()[: REPLICAS * TP], TP), arguments.lanes, arguments.repeats)
+    results.add("head", head)
     costs = ("bytes_received", "bytes_read", "seconds")
     ratios = {f"head_{key}": head["stock"][key] / head["ours"][key] for key in costs}
     ratios |= {f"rollout_{key}": stock[best][key] / ours[key] for key in ("prefill_tokens", "seconds")}
-    setup = {key: value for key, value in vars(arguments).items() if key != "json"}
-    return {
-        "setup": setup | {"devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}"},
-        "head": head,
-        "rollout": {"stock": stock, "ours": ours},
-        "our_prefill_over_ideal": ours["prefill_tokens"] / rollouts.ideal_prefill_tokens,
-        "stock_over_ours": ratios,
-    }
+    results.add("stock_over_ours", ratios)
 
 
 class Rollouts:
@@ -122,6 +121,7 @@ class Rollouts:
         from tpu_grpo.update.gap import GAP_LIMITS
 
         config = dataclasses.replace(self._config, **settings)
+        held_before = held_bytes()
         given, tokenizer = load_model(str(self._folder), mesh=self._mesh)  # a stock engine deletes what it is given
         with quiet.muffled():
             rollout = rollout_class(given, tokenizer, config.kv_cache_size, self._mesh, config)
@@ -143,7 +143,15 @@ class Rollouts:
         gaps = np.concatenate([np.abs(lane[: len(found)] - found) for lane, found in pairs])
         if not gaps.mean() <= GAP_LIMITS["float32"]:
             sys.exit(f"{rollout_class.__name__} is off by {gaps.mean():.1e} nats, so its time would mean nothing.")
-        return {"seconds": seconds, "prefill_tokens": prefill_tokens, "largest_logprob_gap": float(gaps.max())}
+        return {"seconds": seconds, "prefill_tokens": prefill_tokens, "largest_logprob_gap": float(gaps.max())} | {
+            "bytes_held_before": held_before
+        }
+
+
+def held_bytes() -> int:
+    """What earlier engines have left on the devices, and so what the next one's pool cannot have."""
+    gc.collect()  # models are reference cycles
+    return sum(array.nbytes for array in jax.live_arrays())
 
 
 def count_prefill(runner: Any) -> list[int]:

@@ -1,14 +1,17 @@
 """Times tpu_grpo beside stock Tunix 0.1.8, on the same weights, tokens and dtype. See docs/performance.md."""
 
 import argparse
+import contextlib
 import json
 import statistics
+import subprocess
 import sys
 import tempfile
 import timeit
 from pathlib import Path
 from typing import Any
 
+from benchmarks.results import Results
 from tpu_grpo.system import devices, quiet
 
 PHASES = ("sample", "update", "step")
@@ -29,47 +32,70 @@ def main() -> None:
     devices.stay_offline(vllm=arguments.engine == "vllm")
     devices.configure_jax(1, arguments.dtype)
     with tempfile.TemporaryDirectory() as folder:
-        results = run(folder, arguments)
-    print(json.dumps(results, indent=2))
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+        run(folder, arguments, Results(arguments.json))
 
 
-def run(folder: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    import jax
-
+def run(folder: str, arguments: argparse.Namespace, results: Results) -> None:
     from benchmarks import measures, ours, workload
     from tpu_grpo.models import toy
 
     toy.write_random_model(Path(folder), workload.smollm2_shape(arguments.layers), pad_token="<eos>")
-    names = [arguments.only] if arguments.only else list(workload.PROMPT_TOKENS)
-    loads = {name: workload.make_workload(name, arguments.groups) for name in names}
-    settings = {name: ours.settings(folder, load, arguments.engine, arguments.dtype) for name, load in loads.items()}
-    results: dict[str, Any] = {}
-    if not arguments.only:  # first, since only one process at a time can hold a TPU
-        results["first_step_seconds"] = measures.first_step_seconds(settings["short"])
-        results["packing_seconds"] = measures.packing_seconds()
-    rate = measures.matmul_rate(arguments.dtype)
-    details = {name: compare(settings[name], load, arguments.repeats, rate) for name, load in loads.items()}
-    setup = {key: value for key, value in vars(arguments).items() if key not in ("json", "only")}
-    setup |= {"devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}", "matmul_flops_a_second": rate}
-    speedup = {
-        name: {phase: found["stock"][phase] / found["ours"][phase] for phase in PHASES}
-        for name, found in details.items()
-    }
-    return {"setup": setup, **details, **results, "speedup": speedup}
+    load = workload.make_workload(arguments.only or "short", arguments.groups)
+    settings = ours.settings(folder, load, arguments.engine, arguments.dtype)
+    if arguments.only:
+        run_here(settings, load, arguments, results)
+        return
+    # Only one process at a time can hold a TPU, so this one never opens it.
+    results.add("first_step_seconds", measures.first_step_seconds(settings))
+    results.add("packing_seconds", measures.packing_seconds())
+    speedup: dict[str, Any] = {}
+    for name in workload.PROMPT_TOKENS:
+        found = run_apart(name, arguments, Path(folder, f"{name}-results"))
+        speedup |= found.pop("speedup")
+        results.keep(found)
+    results.add("speedup", speedup)
 
 
-def compare(settings: list[str], load: Any, repeats: int, rate: float) -> dict[str, Any]:
+def run_apart(name: str, arguments: argparse.Namespace, file: Path) -> dict[str, Any]:
+    """One workload in a process of its own, whose end frees the chips.
+
+    An engine sizes its pool from the memory that is free, and Tunix keeps every sampler alive until the exit.
+    """
+    options = [f"--{key}={value}" for key, value in setup_of(arguments).items()]
+    command = [sys.executable, "-m", "benchmarks.speed", *options, f"--only={name}", f"--json={file}"]
+    status = subprocess.run(command).returncode
+    if status:
+        sys.exit(f"The {name} workload ended with status {status}.")
+    return json.loads(file.read_text())
+
+
+def run_here(settings: list[str], load: Any, arguments: argparse.Namespace, results: Results) -> None:
     import jax
-    import numpy as np
 
     from benchmarks import measures
     from benchmarks.ours import Ours
     from benchmarks.stock import Stock
 
+    rate = measures.matmul_rate(arguments.dtype)
+    host = {"devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}", "matmul_flops_a_second": rate}
+    results.add("setup", setup_of(arguments) | host)
     ours = Ours(settings, load)
-    stock = Stock(ours, load)
+    with contextlib.closing(ours.parts.cluster), contextlib.closing(Stock(ours, load)) as stock:
+        found = compare(ours, stock, load, arguments.repeats, rate)
+        results.add(arguments.only, found)
+    results.add("speedup", {arguments.only: {phase: found["stock"][phase] / found["ours"][phase] for phase in PHASES}})
+
+
+def setup_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {key: value for key, value in vars(arguments).items() if key not in ("json", "only")}
+
+
+def compare(ours: Any, stock: Any, load: Any, repeats: int, rate: float) -> dict[str, Any]:
+    import jax
+    import numpy as np
+
+    from benchmarks import measures
+
     # This check is also both sides' warm-up.
     gradients = [np.concatenate([np.ravel(x) for x in jax.tree.leaves(side.gradient())]) for side in (ours, stock)]
     error = float(np.linalg.norm(gradients[0] - gradients[1]) / np.linalg.norm(gradients[1]))
@@ -85,7 +111,6 @@ def compare(settings: list[str], load: Any, repeats: int, rate: float) -> dict[s
     found = {"ours": time_steps(ours, repeats, state), "stock": time_steps(stock, repeats, state) | stock.settings}
     skipping = timeit.timeit(lambda: ours.update(half), number=1)
     floor = measures.forward_flops(ours.parts.model.architecture, load) / rate
-    ours.parts.cluster.close()
     return found | {
         "gradient_relative_error": error,
         "time_over_floor": {"sample": found["ours"]["sample"] / floor, "update": found["ours"]["update"] / (3 * floor)},

@@ -131,6 +131,12 @@ class Stock:
     def sync(self) -> None:
         self._sampler.update_params(self._params)
 
+    def close(self) -> None:
+        """Frees vLLM's pool and weights, and ends its scheduler processes, which would keep the TPU open."""
+        if not isinstance(self._sampler, Sampler):
+            self._sampler.release_for_training()
+            self._sampler.llm.llm_engine.engine_core.shutdown()
+
     def _choose_settings(self, mesh: Mesh) -> dict[str, int]:
         """The fastest a row, of a few micro-batch sizes with and without chunked logprobs."""
         total, shards = jax.tree.map(jnp.zeros_like, self._params), mesh.shape[sharding.FSDP]
