@@ -2,6 +2,7 @@
 FROM python:3.12.12-slim-bookworm
 
 ENV VIRTUAL_ENV=/opt/venv PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
+# `launch --pip` uses the pip that comes with this environment.
 RUN python -m venv /opt/venv && pip install --no-cache-dir uv==0.13.15
 
 # The pins are complete, and a resolver would refuse them: vllm-tpu asks for an older Qwix than Tunix needs.

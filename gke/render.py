@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import sys
 from pathlib import Path
 
@@ -43,6 +44,7 @@ def examples() -> dict[str, str]:
 
 
 if __name__ == "__main__":
+    os.environ["HF_HUB_OFFLINE"] = "1"  # `launch` would fetch the model's config, which changes no manifest
     folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent / "examples"
     for file_name, text in examples().items():
         (folder / file_name).write_text(text)

@@ -38,7 +38,8 @@ class Launched:
         return {item["path"]: content[item["key"]] for item in self._items()}
 
     def config(self):
-        return yaml.safe_load(self.files()[Path(self.container["command"][-1]).name])
+        (file,) = (word for word in self.container["command"] if word.startswith("/etc/tpu-grpo/"))
+        return yaml.safe_load(self.files()[Path(file).name])
 
     def env(self):
         """The variables that have a value, expanded as Kubernetes would."""
@@ -80,6 +81,7 @@ def jobs_of(workload):
 def launch(config, *words):
     """In this process, without the entry point's changes to logging and the environment."""
     parser = argparse.ArgumentParser()
+    parser.add_argument("--verbose", action="store_true")
     launch_command.add_arguments(parser)
     arguments = parser.parse_intermixed_args(["--image", IMAGE, *map(str, (config, *words))])
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:

@@ -152,3 +152,27 @@ def test_a_job_sets_rules_match_what_the_job_controller_reports(cluster, engine)
         "sigterm": "RestartJobSetAndIgnoreMaxRestarts",
         "preempted": "RestartJobSetAndIgnoreMaxRestarts",
     }
+
+
+def test_a_deadline_ends_each_kind_for_good(cluster):
+    kinds = [[], ["--hosts", 2], ["--hosts", 2, "rollout.engine=vllm"]]
+    made = [launch("quickstart", "run.dir=gs://BUCKET/late", "--deadline", "1s", *words).workload for words in kinds]
+    cluster.kubectl("apply", "--filename=-", text="\n".join(json.dumps(jobs_of(each)[0]) for each in made))
+    for workload in made:
+        failed = cluster.wait(lambda workload=workload: failure(cluster, jobs_of(workload)[0]))
+        assert failed["reason"] == "DeadlineExceeded"
+        assert workload["kind"] == "Job" or job_set_action(workload, failed) == "FailJobSet"
+
+
+def test_a_failed_preflight_is_not_restarted(cluster):
+    job = launch("quickstart", BUCKET, "--preflight", "--pip", "some-package>=1").workload
+    cluster.kubectl("apply", "--filename=-", text=json.dumps(job))
+    end_first_pod(cluster, job, *ENDINGS["crash"])
+    assert cluster.wait(lambda: failure(cluster, job))["reason"] == "BackoffLimitExceeded"
+
+
+def test_the_log_command_follows_every_host(cluster):
+    made = launch("quickstart", "run.dir=gs://BUCKET/logs", "--slice", "v5e-32")
+    cluster.kubectl("apply", "--filename=-", text=json.dumps(jobs_of(made.workload)[0]))
+    ((selector, most),) = re.findall(r"kubectl logs -f -l (\S+) .*--max-log-requests=(\d+)", made.messages)
+    cluster.wait(lambda: len(cluster.get("pods", f"--selector={selector}")["items"]) == int(most) == 8)

@@ -95,10 +95,45 @@ def test_the_compile_cache_is_beside_the_run(run_dir, cache):
         ([BUCKET, "--slice", "v5e-16", "--hosts", 2], "must be 4 for v5e-16"),
         ([BUCKET, "--image", ""], "not an image's name"),
         ([BUCKET, "--service-account", "a@example.com"], "--service-account 'a@example.com'"),
+        ([BUCKET, "rollout.engine=vllm", "rollout.tp=8"], "cannot split 4 heads and 2 KV heads over 8"),
+        *(([BUCKET, f"--deadline={text}"], "not a length of time") for text in ("", "12", "0h", "-1h", "1h x", "366d")),
     ],
 )
 def test_refusals(words, message):
     assert message in refusal("quickstart", *words)
+
+
+KINDS = [[], ["--hosts", 2], ["--hosts", 2, "rollout.engine=vllm"]]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_verbose_and_preflight_reach_the_pod(kind):
+    train, check = (launch("quickstart", BUCKET, *kind, "--verbose", *words) for words in ([], ["--preflight"]))
+    config = "/etc/tpu-grpo/config.yaml"
+    assert train.container["command"] == ["python", "-m", "tpu_grpo.train", config, "--verbose"]
+    assert check.container["command"] == ["python", "-m", "tpu_grpo", "preflight", config, "--json", "-", "--verbose"]
+    assert check.name.startswith("preflight-first-") and check.config() == train.config()
+    if kind:
+        assert [each.workload["spec"]["failurePolicy"]["maxRestarts"] for each in (train, check)] == [5, 0]
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("12h", 43_200), ("90m", 5400), ("1.5h", 5400), ("1d2h3m4s", 93_784)])
+def test_a_deadline_is_read(text, seconds):
+    made = launch("quickstart", BUCKET, "--deadline", text)
+    assert made.workload["spec"]["activeDeadlineSeconds"] == seconds and "Warning" not in made.messages
+    assert "counts again from each restart" in launch("quickstart", BUCKET, "--deadline", text, "--hosts", 2).messages
+
+
+def test_a_model_that_cannot_be_read_from_here_is_launched_with_a_warning():
+    made = launch("quickstart", BUCKET, "rollout.engine=vllm", "rollout.tp=8", "model.name=/mnt/d/m", "--pvc", "d")
+    assert "rollout.tp is not checked" in made.messages
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_docs_have_the_log_command_that_is_printed(kind):
+    made = launch("quickstart", BUCKET, *kind)
+    (command,) = re.findall("kubectl logs .*", made.messages.replace(made.name, "NAME").replace("=2", "=HOSTS"))
+    assert f"`{command}`" in (ROOT / "docs/gke.md").read_text()
 
 
 @pytest.mark.parametrize("run", ["My_Run.v2", "2026", "実験", "a" * 23 + "_" + "b" * 80])

@@ -107,7 +107,7 @@ def test_a_program_that_the_image_lacks_is_named(project):
 def test_a_generated_task_set_is_no_file(project):
     made = launch(*mine("data.path=reasoning-gym:chain_sum?size=9"))
     assert made.config()["data"]["path"] == "reasoning-gym:chain_sum?size=9"
-    assert "the package reasoning-gym does not travel" in made.messages
+    assert "lacks the module reasoning_gym. Add --pip" in made.messages
 
 
 def test_a_script_stays_executable(project, tmp_path):
@@ -138,7 +138,7 @@ def test_what_is_elsewhere_is_left_alone():
     assert made.files().keys() == {"config.yaml"}
     assert made.config()["model"]["name"] == "/mnt/disk/model"
     warned = [line.split(": ")[1] for line in made.messages.splitlines() if line.startswith("Warning")]
-    assert warned == ["rewards.1.function", "eval.path"]
+    assert warned == ["eval.path", "rewards.1.function"]
 
 
 def test_a_data_folder_and_a_link_keep_their_names(project):

@@ -13,6 +13,9 @@ from tpu_grpo.system.hardware import find_slice
 SUMMARY = "Print the Kubernetes manifests that run a config on a GKE TPU slice."
 
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+_DURATION_PART = re.compile(r"(\d{1,9}(?:\.\d+)?)([dhms])", re.ASCII)
+_UNIT_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
+_MOST_DAYS = 365
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,16 +41,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="a further file or folder that your code reads; may be repeated",
     )
+    add(
+        "--pip",
+        metavar="NAME",
+        action="append",
+        default=[],
+        help="a package that your code imports, such as rapidfuzz==3.9.0, to install in the pod; may be repeated",
+    )
+    add("--deadline", metavar="TIME", help="stop after this long, such as 12h or 90m")
+    add("--preflight", action="store_true", help="run `tpu-grpo preflight` on the slice, in place of training")
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Prints the manifests to standard output, which kubectl reads, and all else to standard error."""
     config = config_words.read(arguments.words)
     from tpu_grpo.deploy.launch import prepare_launch
+    from tpu_grpo.deploy.manifests import Work
+    from tpu_grpo.deploy.packages import check_requirement
 
-    manifests, lines = prepare_launch(config, _target(arguments), arguments.include)
+    for requirement in arguments.pip:
+        check_requirement(requirement)
+    deadline = None if arguments.deadline is None else _seconds(arguments.deadline)
+    work = Work(arguments.preflight, arguments.verbose, tuple(arguments.pip), deadline)
+    manifests, lines = prepare_launch(config, _target(arguments), work, arguments.include)
     sys.stdout.write(manifests)
     print(terminal.printable("\n".join(lines)), file=sys.stderr)
+
+
+def _seconds(deadline: str) -> int:
+    seconds = round(sum(float(number) * _UNIT_SECONDS[unit] for number, unit in _DURATION_PART.findall(deadline)))
+    if _DURATION_PART.sub("", deadline) or not 1 <= seconds <= _MOST_DAYS * _UNIT_SECONDS["d"]:
+        raise InputError(
+            f"--deadline {deadline!r} is not a length of time from 1s to {_MOST_DAYS}d. Write it as 12h, 90m or 1h30m."
+        )
+    return seconds
 
 
 def _target(arguments: argparse.Namespace) -> Target:

@@ -11,7 +11,7 @@ from typing import Any
 from tpu_grpo.config.loading import dump_config
 from tpu_grpo.config.marks import FILE_FUNCTION, Marked, marked
 from tpu_grpo.config.schema import Config, Holds
-from tpu_grpo.deploy import local_imports
+from tpu_grpo.deploy import image, local_imports
 from tpu_grpo.errors import InputError
 from tpu_grpo.tasks.gym_sets import GYM_PREFIX
 from tpu_grpo.tasks.reading import HUB_ID
@@ -20,6 +20,7 @@ MAX_BYTES = 1 << 20
 """Of all the values of one ConfigMap."""
 
 _MODULE_FUNCTION = re.compile(r"([\w.]+):[^\W\d]\w*")
+_ADD_PACKAGE = "Add --pip PACKAGE, unless your image or another --pip brings it."
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,10 @@ class Bundle:
     warnings: tuple[str, ...]
 
 
-def make_bundle(config: Config, include: Sequence[str], volume: str | None) -> Bundle:
-    """Paths under `volume` are on the cluster already."""
+def make_bundle(config: Config, include: Sequence[str], volume: str | None, pip: Sequence[str]) -> Bundle:
+    """Paths under `volume` are on the cluster already, and the pod installs the packages in `pip`."""
     # Not in JSON mode, which would turn an argument's infinity into null, and a key that is a number into text.
-    values, finder = config.model_dump(), _Finder(volume)
+    values, finder = config.model_dump(), _Finder(volume, pip)
     if config.episode.command:
         values["episode"]["command"] = list(config.episode.command)  # its words are rewritten in place
     named = []
@@ -75,10 +76,12 @@ def make_bundle(config: Config, include: Sequence[str], volume: str | None) -> B
 @dataclass
 class _Finder:
     volume: str | None
+    pip: Sequence[str]
     files: set[Path] = field(default_factory=set)
     needs_cwd: bool = False
     _import_folders: list[Path] = field(default_factory=list)
     _absent: dict[str, str] = field(default_factory=dict)
+    _modules: dict[str, str] = field(default_factory=dict)
     _arguments: dict[str, str] = field(default_factory=dict)
 
     def add(self, key: str, setting: Marked, node: Any, place: str | int) -> tuple[Path, str] | None:
@@ -119,7 +122,14 @@ class _Finder:
             found_in_pod = not os.path.isabs(value) and self.needs_cwd and _located(value) in self.files
             if not found_in_pod:
                 yield f"{key} stays text. If it means the file {value}, give a relative path, and --include it."
+        for key, module in self._modules.items():
+            if not image.pod_has(module, self.pip):
+                yield f"{key}: the image from gke/Dockerfile lacks the module {module}. {_ADD_PACKAGE}"
         for file in self._code():
+            needed = local_imports.outside_imports(file, [*self._import_folders, Path.cwd()])
+            lacking = ", ".join(module for module in needed if not image.pod_has(module, self.pip))
+            if lacking:
+                yield f"{file} imports {lacking}, which the image from gke/Dockerfile lacks. {_ADD_PACKAGE}"
             for other in sorted(local_imports.mentioned_files(file) - self.files):
                 yield f"{file} mentions {other}. If it reads that file, add --include {os.path.relpath(other)}"
 
@@ -140,7 +150,7 @@ class _Finder:
         if os.path.exists(value):
             return self._add_path(value), ""
         if value.startswith(GYM_PREFIX):
-            self._absent[key] = "the package reasoning-gym"
+            self._modules[key] = "reasoning_gym"
         elif "://" not in value and not HUB_ID.fullmatch(value):
             self._not_here(key, value)
         return None
@@ -152,7 +162,7 @@ class _Finder:
         if in_file:
             self._not_here(key, in_file[1])
         elif in_module and not self._add_module(in_module[1]):
-            self._absent[key] = f"the module {in_module[1]}"
+            self._modules[key] = in_module[1]
         return None
 
     def _add_module(self, name: str) -> bool:

@@ -61,6 +61,27 @@ def job_set(name: str, target: Target, jobs: list[Manifest], **more: object) -> 
     }
 
 
+def never_retry(workload: Manifest) -> None:
+    """Changes a Job or JobSet in place, so that only a pre-emption restarts it."""
+    if workload["kind"] == "Job":
+        workload["spec"]["backoffLimit"] = 0
+    else:
+        workload["spec"]["failurePolicy"]["maxRestarts"] = 0
+
+
+def set_deadline(workload: Manifest, seconds: int) -> None:
+    """Changes a Job or JobSet in place, so that it fails for good when the trainer's Job is this old.
+
+    A JobSet has no deadline of its own, and each of its restarts makes new Jobs, whose time starts again.
+    """
+    spec = workload["spec"]
+    if workload["kind"] == "JobSet":
+        rule = {"name": "deadline", "action": "FailJobSet", "onJobFailureReasons": ["DeadlineExceeded"]}
+        spec["failurePolicy"]["rules"].append(rule)
+        spec = spec["replicatedJobs"][0]["template"]["spec"]  # Pathways' workers must outlast the trainer's save
+    spec["activeDeadlineSeconds"] = seconds
+
+
 def first_host(job_set_name: str, job_name: str) -> str:
     """The DNS name that JobSet gives to a replicated job's first pod."""
     return f"{job_set_name}-{job_name}-0-0.{job_set_name}"

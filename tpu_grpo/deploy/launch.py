@@ -10,9 +10,10 @@ from pathlib import PurePosixPath
 from tpu_grpo.config.marks import marked, refuse_credentials, settings_for_secrets
 from tpu_grpo.config.schema import IN_PYTHON, Config, Holds
 from tpu_grpo.deploy.bundle import make_bundle
-from tpu_grpo.deploy.manifests import needs_pathways, to_yaml, training_manifests
+from tpu_grpo.deploy.manifests import Work, log_command, needs_pathways, run_manifests, to_yaml
 from tpu_grpo.deploy.pods import Manifest, Target
-from tpu_grpo.errors import InputError
+from tpu_grpo.errors import InputError, RunError
+from tpu_grpo.models.source import model_folder
 from tpu_grpo.system import credentials
 from tpu_grpo.tasks.reading import read_tasks
 from tpu_grpo.trainer.task_split import credentials_in_columns
@@ -20,7 +21,7 @@ from tpu_grpo.trainer.task_split import credentials_in_columns
 _ANNOTATION_BYTES = 256 << 10
 
 
-def prepare_launch(config: Config, target: Target, include: Sequence[str]) -> tuple[str, list[str]]:
+def prepare_launch(config: Config, target: Target, work: Work, include: Sequence[str]) -> tuple[str, list[str]]:
     """The manifests as YAML, and the lines to tell the user. `include` names further files that their code reads."""
     try:
         config.device_split(target.slice.chips)
@@ -31,11 +32,11 @@ def prepare_launch(config: Config, target: Target, include: Sequence[str]) -> tu
     _check_nothing_lives_in_python(config)
     refuse_credentials(config)
     _check_run_dir(config, target)
-    bundle = make_bundle(config, include, target.volume)
+    bundle = make_bundle(config, include, target.volume, work.pip)
     _check_no_credentials_travel(config, target)
-    config_map, workload = training_manifests(config, target, bundle)
+    warnings = [*bundle.warnings, *_check_mesh_against_model(config)]
+    config_map, workload = run_manifests(config, target, work, bundle)
 
-    warnings = list(bundle.warnings)
     variables = sorted(credentials.names_in(settings_for_secrets(config)))
     if variables:
         warnings.append(f"The config uses {', '.join(variables)}, so the Secret of --secret must have each as a key.")
@@ -43,6 +44,8 @@ def prepare_launch(config: Config, target: Target, include: Sequence[str]) -> tu
         warnings.append("The files are too large for a plain kubectl apply. Use kubectl apply --server-side -f -")
     if target.spot and not config.run.checkpoint_every:
         warnings.append("A spot node may stop before a save ends, and run.checkpoint_every=0 makes no other.")
+    if work.deadline_seconds and workload["kind"] == "JobSet":
+        warnings.append("On several hosts, --deadline counts again from each restart, also after a pre-emption.")
     machines = f"{target.hosts} x {target.slice.machine_type(target.hosts)}"
     if needs_pathways(config, target):
         machines += " through Pathways"
@@ -50,7 +53,24 @@ def prepare_launch(config: Config, target: Target, include: Sequence[str]) -> tu
         f"{workload['kind']} {workload['metadata']['name']}: {target.slice.name} as {machines}, "
         f"with {', '.join(bundle.files)}."
     )
-    return to_yaml([config_map, workload]), [summary, *(f"Warning: {warning}" for warning in warnings)]
+    logs = f"Once it runs: {log_command(config, target, workload['metadata']['name'])}"
+    return to_yaml([config_map, workload]), [summary, logs, *(f"Warning: {warning}" for warning in warnings)]
+
+
+def _check_mesh_against_model(config: Config) -> list[str]:
+    """Raises what `plan` would. If the model's config cannot be read from here, it returns a warning."""
+    if config.rollout.engine != "vllm":  # our own sampler takes any split, so its launch needs no download
+        return []
+    try:
+        is_readable = (model_folder(config.model.source, weights=False) / "config.json").exists()
+    except (InputError, RunError):
+        is_readable = False
+    if not is_readable:
+        return [f"The config of {config.model.name} cannot be read from here, so rollout.tp is not checked against it."]
+    from tpu_grpo.trainer.loading import configured_model
+
+    configured_model(config)
+    return []
 
 
 def _check_nothing_lives_in_python(config: Config) -> None:

@@ -31,7 +31,7 @@ def imported_files(start: Iterable[Path], folders: Sequence[Path]) -> dict[Path,
     waiting = list(start)
     while waiting:
         file = waiting.pop()
-        for name, level in _imports(file):
+        for name, level in _imports(_nodes(file)):
             if level > 0:  # a relative import
                 places = file.parents[level - 1 : level]
             elif is_provided(name):
@@ -47,6 +47,15 @@ def imported_files(start: Iterable[Path], folders: Sequence[Path]) -> dict[Path,
     return found
 
 
+def outside_imports(file: Path, folders: Sequence[Path]) -> list[str]:
+    """The top-level modules that the file needs, and that neither its own folder nor one of the `folders` has."""
+    nodes = list(_nodes(file))
+    optional = {inner for node in nodes for line in _optional_lines(node) for inner in ast.walk(line)}
+    names = [name for name, level in _imports(node for node in nodes if node not in optional) if level == 0]
+    outside = [name for name in names if not any(module_files(name, each) for each in (file.parent, *folders))]
+    return sorted({name.partition(".")[0] for name in outside})
+
+
 def mentioned_files(file: Path) -> set[Path]:
     """The files that a string in the code names, beside it or in the current folder."""
     texts = [node.value for node in _nodes(file) if isinstance(node, ast.Constant) and isinstance(node.value, str)]
@@ -55,8 +64,18 @@ def mentioned_files(file: Path) -> set[Path]:
     return {Path(os.path.normpath(path)) for path in paths if os.path.isfile(path)}
 
 
-def _imports(file: Path) -> Iterator[tuple[str, int]]:
-    for node in _nodes(file):
+def _optional_lines(node: ast.AST) -> list[ast.stmt]:
+    """The body of an `if TYPE_CHECKING`, or of a `try` that expects a missing module."""
+    if isinstance(node, ast.If) and ast.unparse(node.test).rpartition(".")[2] == "TYPE_CHECKING":
+        return node.body
+    if isinstance(node, ast.Try):
+        caught = " ".join(ast.unparse(handler.type) for handler in node.handlers if handler.type)
+        return node.body if "ImportError" in caught or "ModuleNotFoundError" in caught else []
+    return []
+
+
+def _imports(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, int]]:
+    for node in nodes:
         if isinstance(node, ast.Import):
             yield from ((alias.name, 0) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):  # each name may be a submodule

@@ -31,6 +31,7 @@ def model_folder(name: str | os.PathLike[str], *, weights: bool = True) -> Path:
     if path.exists() or name.startswith((".", "~", "/")) or name.count("/") > 1:
         raise InputError(f"The model {name!r} is not a folder. Give a Hugging Face folder or a Hub id.")
 
+    import httpx
     from huggingface_hub import errors, snapshot_download
 
     patterns = [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES
@@ -45,7 +46,7 @@ def model_folder(name: str | os.PathLike[str], *, weights: bool = True) -> Path:
             f"The model {name!r} is neither a folder nor a model that you can read on the Hugging Face Hub. "
             "Check the name; for a gated or private model, set HF_TOKEN."
         ) from error
-    except OSError as error:
+    except (OSError, httpx.HTTPError) as error:
         raise RunError(f"The model {name!r} is not a folder, and downloading it failed: {error}") from error
 
 
