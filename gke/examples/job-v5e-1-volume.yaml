@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: quickstart-c5f3fc95
+  name: quickstart-3411a119
   labels:
     app.kubernetes.io/name: tpu-grpo
 immutable: true
@@ -117,9 +117,11 @@ data:
       checkpoint_every: 100
       keep_checkpoints: 2
       reward_timeout: 300.0
+      stall_timeout: 1800.0
       logged_groups: 2
       tensorboard: true
       wandb_project: null
+      profile_steps: []
   repeat.jsonl: |
     {"prompt": "a1=", "answer": "a"}
     {"prompt": "a2=", "answer": "aa"}
@@ -171,7 +173,7 @@ data:
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: quickstart-c5f3fc95
+  name: quickstart-3411a119
   labels:
     app.kubernetes.io/name: tpu-grpo
 spec:
@@ -243,7 +245,7 @@ spec:
           claimName: runs
       - name: files
         configMap:
-          name: quickstart-c5f3fc95
+          name: quickstart-3411a119
           items:
           - key: config.yaml
             path: config.yaml

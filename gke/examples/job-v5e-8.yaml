@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: gsm8k-306efe38
+  name: gsm8k-15423baa
   labels:
     app.kubernetes.io/name: tpu-grpo
 immutable: true
@@ -118,14 +118,16 @@ data:
       checkpoint_every: 10
       keep_checkpoints: 2
       reward_timeout: 300.0
+      stall_timeout: 1800.0
       logged_groups: 2
       tensorboard: true
       wandb_project: null
+      profile_steps: []
 ---
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: gsm8k-306efe38
+  name: gsm8k-15423baa
   labels:
     app.kubernetes.io/name: tpu-grpo
 spec:
@@ -192,7 +194,7 @@ spec:
           medium: Memory
       - name: files
         configMap:
-          name: gsm8k-306efe38
+          name: gsm8k-15423baa
           items:
           - key: config.yaml
             path: config.yaml

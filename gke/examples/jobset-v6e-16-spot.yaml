@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: gsm8k-5a68d617
+  name: gsm8k-72b5b79b
   labels:
     app.kubernetes.io/name: tpu-grpo
 immutable: true
@@ -118,14 +118,16 @@ data:
       checkpoint_every: 10
       keep_checkpoints: 2
       reward_timeout: 300.0
+      stall_timeout: 1800.0
       logged_groups: 2
       tensorboard: true
       wandb_project: null
+      profile_steps: []
 ---
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:
-  name: gsm8k-5a68d617
+  name: gsm8k-72b5b79b
   labels:
     app.kubernetes.io/name: tpu-grpo
     kueue.x-k8s.io/queue-name: tpu
@@ -193,7 +195,7 @@ spec:
               - name: VLLM_XLA_CACHE_PATH
                 value: gs://BUCKET/runs/compile-cache
               - name: JAX_COORDINATOR_ADDRESS
-                value: gsm8k-5a68d617-train-0-0.gsm8k-5a68d617:8476
+                value: gsm8k-72b5b79b-train-0-0.gsm8k-72b5b79b:8476
               - name: JAX_NUM_PROCESSES
                 value: '4'
               - name: JAX_PROCESS_ID
@@ -228,7 +230,7 @@ spec:
                 medium: Memory
             - name: files
               configMap:
-                name: gsm8k-5a68d617
+                name: gsm8k-72b5b79b
                 items:
                 - key: config.yaml
                   path: config.yaml

@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: gsm8k-f8a2e509
+  name: gsm8k-e99d4f0a
   labels:
     app.kubernetes.io/name: tpu-grpo
 immutable: true
@@ -118,14 +118,16 @@ data:
       checkpoint_every: 10
       keep_checkpoints: 2
       reward_timeout: 300.0
+      stall_timeout: 1800.0
       logged_groups: 2
       tensorboard: true
       wandb_project: null
+      profile_steps: []
 ---
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:
-  name: gsm8k-f8a2e509
+  name: gsm8k-e99d4f0a
   labels:
     app.kubernetes.io/name: tpu-grpo
 spec:
@@ -228,7 +230,7 @@ spec:
                 medium: Memory
             - name: files
               configMap:
-                name: gsm8k-f8a2e509
+                name: gsm8k-e99d4f0a
                 items:
                 - key: config.yaml
                   path: config.yaml
@@ -243,15 +245,15 @@ spec:
               - --instance_type=tpuv5e:4x8
               env:
               - name: JOBSET_NAME
-                value: gsm8k-f8a2e509
+                value: gsm8k-e99d4f0a
               - name: REPLICATED_JOB_NAME
                 value: pathways-head
               - name: HOST_ADDRESS
-                value: gsm8k-f8a2e509-pathways-head-0-0.gsm8k-f8a2e509
+                value: gsm8k-e99d4f0a-pathways-head-0-0.gsm8k-e99d4f0a
               - name: TPU_SKIP_MDS_QUERY
                 value: 'true'
               - name: PATHWAYS_HEAD
-                value: gsm8k-f8a2e509-pathways-head-0-0.gsm8k-f8a2e509
+                value: gsm8k-e99d4f0a-pathways-head-0-0.gsm8k-e99d4f0a
               ports:
               - containerPort: 29001
               restartPolicy: Always
@@ -264,12 +266,12 @@ spec:
               args:
               - --server_port=29000
               - --gcs_scratch_location=gs://BUCKET/runs/pathways-scratch
-              - --resource_manager_address=gsm8k-f8a2e509-pathways-head-0-0.gsm8k-f8a2e509:29001
+              - --resource_manager_address=gsm8k-e99d4f0a-pathways-head-0-0.gsm8k-e99d4f0a:29001
               env:
               - name: IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS
                 value: 'true'
               - name: PATHWAYS_HEAD
-                value: gsm8k-f8a2e509-pathways-head-0-0.gsm8k-f8a2e509
+                value: gsm8k-e99d4f0a-pathways-head-0-0.gsm8k-e99d4f0a
               ports:
               - containerPort: 29000
               restartPolicy: Always
@@ -305,10 +307,10 @@ spec:
               args:
               - --server_port=29005
               - --gcs_scratch_location=gs://BUCKET/runs/pathways-scratch
-              - --resource_manager_address=gsm8k-f8a2e509-pathways-head-0-0.gsm8k-f8a2e509:29001
+              - --resource_manager_address=gsm8k-e99d4f0a-pathways-head-0-0.gsm8k-e99d4f0a:29001
               env:
               - name: JOBSET_NAME
-                value: gsm8k-f8a2e509
+                value: gsm8k-e99d4f0a
               - name: REPLICATED_JOB_NAME
                 value: pathways-worker
               - name: XCLOUD_ENVIRONMENT
@@ -318,9 +320,9 @@ spec:
               - name: MEGASCALE_SLICE_ID
                 value: '0'
               - name: MEGASCALE_COORDINATOR_ADDRESS
-                value: gsm8k-f8a2e509-pathways-head-0-0.gsm8k-f8a2e509
+                value: gsm8k-e99d4f0a-pathways-head-0-0.gsm8k-e99d4f0a
               - name: PATHWAYS_HEAD
-                value: gsm8k-f8a2e509-pathways-head-0-0.gsm8k-f8a2e509
+                value: gsm8k-e99d4f0a-pathways-head-0-0.gsm8k-e99d4f0a
               ports:
               - containerPort: 29005
               resources:

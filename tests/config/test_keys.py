@@ -12,7 +12,7 @@ from tpu_grpo.errors import InputError
 
 REQUIRED = {"model", "model.name", "data", "data.path", "rewards", "rewards.function"}
 KEYS = [key for key, _ in known_keys()]
-OFF_AT_NULL = {"rl.importance_cap", "train.max_grad_norm", "run.reward_timeout"}
+OFF_AT_NULL = {"rl.importance_cap", "train.max_grad_norm", "run.reward_timeout", "run.stall_timeout"}
 
 
 def minimal():
@@ -29,6 +29,8 @@ def test_null_unsets_every_key_on_the_command_line_and_in_a_file(key):
     expected = parse(minimal()).model_dump()
     if key in OFF_AT_NULL:
         expected[parents[0]][last] = None
+    if key == "run.reward_timeout":
+        expected["run"]["stall_timeout"] = None
     assert parse(minimal(), key.replace("rewards.", "rewards.0.") + "=null").model_dump() == expected
     if len(parents) < 2:  # in a file, writing `lora:` or `maxtext:` turns it on
         sections = minimal()

@@ -22,8 +22,8 @@ from tpu_grpo.config.loading import load_config
 from tpu_grpo.models import toy
 from tpu_grpo.rewards.full_marks import pass_reward
 from tpu_grpo.runs.folder import RunFolder
-from tpu_grpo.system import guest
 from tpu_grpo.system.signals import StopSignals, owning_the_process
+from tpu_grpo.trainer import guest
 from tpu_grpo.trainer.arguments import read_arguments
 from tpu_grpo.trainer.grpo_trainer import with_length
 

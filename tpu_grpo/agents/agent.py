@@ -22,7 +22,7 @@ from tpu_grpo.config.schema import Config
 from tpu_grpo.episodes.environment import task_record
 from tpu_grpo.episodes.session import EpisodeFailed, Outcome, Session
 from tpu_grpo.errors import InputError, RunError
-from tpu_grpo.system import credentials, terminal
+from tpu_grpo.system import credentials, terminal, watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -134,9 +134,10 @@ class AgentPlayer:
         return _outcome(value, None)
 
     def _await_launcher(self, timeout: float) -> None:
-        self._control.settimeout(min(max(timeout, 60), 1e6))  # a short limit for a turn is none for imports
+        seconds = min(max(timeout, 60), 1e6)  # a short limit for a turn is none for imports
+        self._control.settimeout(seconds)
         try:
-            with self._control.makefile("rb") as reader:
+            with watchdog.allowing(seconds), self._control.makefile("rb") as reader:
                 answer = reader.readline()
         except TimeoutError:
             raise RunError("Importing episode.agent took too long. Raise episode.timeout.") from None

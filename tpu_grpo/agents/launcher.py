@@ -21,7 +21,7 @@ from typing import Any, SupportsFloat
 
 from tpu_grpo.agents.keeper import forked, keep
 from tpu_grpo.errors import InputError
-from tpu_grpo.system import user_code
+from tpu_grpo.system import signals, user_code
 
 
 def main(descriptor: int, trainer: int, agent: str | list[str]) -> None:
@@ -29,7 +29,8 @@ def main(descriptor: int, trainer: int, agent: str | list[str]) -> None:
     control = socket.socket(fileno=descriptor)
     control.set_inheritable(False)
     try:
-        run = _prepare_function(agent) if isinstance(agent, str) else functools.partial(_run_command, agent)
+        with signals.ending_with(trainer):  # the agent's import may hang
+            run = _prepare_function(agent) if isinstance(agent, str) else functools.partial(_run_command, agent)
     except InputError as error:
         control.sendall(json.dumps(str(error)).encode() + b"\n")
         return

@@ -24,7 +24,7 @@ CEILINGS = {
     **dict.fromkeys(("rollout.max_concurrent", "episode.max_concurrent", "episode.max_turns", "eval.top_k"), 2**20),
     **dict.fromkeys(("data.history_size", "eval.holdout", "eval.max_tasks", "run.logged_groups"), 10**8),
     **dict.fromkeys(("train.steps", "train.epochs", "train.warmup_steps", "train.schedule_steps"), 10**9),
-    **dict.fromkeys(("eval.every", "run.checkpoint_every", "run.keep_checkpoints"), 10**9),
+    **dict.fromkeys(("eval.every", "run.checkpoint_every", "run.keep_checkpoints", "run.profile_steps"), 10**9),
 }
 """The keys that a run need never reach. A run folder may therefore hold a larger value, and still opens."""
 
@@ -68,11 +68,11 @@ def exceeded_limits(config: Config, exempt: Collection[str] = ()) -> list[str]:
 
 
 def _value(config: Config, key: str) -> float:
-    """0 if it is not set."""
+    """0 if it is not set, and of a list the largest."""
     value: Any = config
     for name in key.split("."):
         value = getattr(value, name, None)
-    return value or 0
+    return max(value, default=0) if isinstance(value, tuple) else value or 0
 
 
 def _item_counts(schema: object) -> Iterator[tuple[str, float]]:

@@ -48,7 +48,7 @@ def _not_a_flag(value: object) -> object:
 
 
 def _listed(value: object) -> object:
-    return [value] if isinstance(value, str | int | dict) else value
+    return [value] if isinstance(value, str | int | float | dict) else value
 
 
 def _words(value: object) -> object:
@@ -337,9 +337,19 @@ class Run(Section):
     checkpoint_every: Whole = 50
     keep_checkpoints: Count = 2
     reward_timeout: Positive | None = 300.0
+    stall_timeout: Positive | None = 1800.0
     logged_groups: Whole = 2
     tensorboard: bool = True
     wandb_project: Name | None = None
+    profile_steps: Annotated[tuple[Count, ...], BeforeValidator(_listed)] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unlimited_rewards_stay_so(cls, value: object) -> object:
+        """Whoever lifts the rewards' limit gets no other in its place, unless they ask for one."""
+        if isinstance(value, dict) and "reward_timeout" in value and value["reward_timeout"] is None:
+            return {"stall_timeout": None} | value
+        return value
 
 
 class Config(Section):

@@ -16,7 +16,7 @@ from tpu_grpo.records import ENVIRONMENT, Episode, Group, Trajectory
 from tpu_grpo.rollout.grammar import Grammar
 from tpu_grpo.rollout.requests import Request, Sample, Sampling
 from tpu_grpo.rollout.stream import Demand, Engine, Stream
-from tpu_grpo.system import hosts, terminal
+from tpu_grpo.system import hosts, terminal, watchdog
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.tasks.stream import ReadyTask
 
@@ -60,7 +60,8 @@ class Collector:
         driver = Driver(
             self.player, self.prompts, limits, settings.timeout, capacity=capacity, lockstep=settings.lockstep
         )
-        with driver, self.engine.stream(sampling, demand) as samples:
+        # Between two signs of progress, one episode may use its time limit to close, and the next to make its call.
+        with watchdog.allowing(2 * settings.timeout), driver, self.engine.stream(sampling, demand) as samples:
             yield _PlayedGroups(self, samples, size, seed, driver, wave)
 
     def check(self, groups: Sequence[Group], total: int | None = None) -> None:
@@ -198,6 +199,8 @@ class _PlayedGroups(GroupStream):
         ended: dict[int, Episode] = {}
         if not (self._driver.lockstep and self._samples.pending):
             calls, ended = hosts.on_leader(self._poll)
+            if ended:
+                watchdog.progress()
             self._drop_requests(ended)  # an agent may exit with a call still open
             numbered = {next(self._request_numbers): call for call in calls}
             self._callers |= {number: call.episode for number, call in numbered.items()}

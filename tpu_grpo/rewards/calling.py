@@ -18,7 +18,7 @@ from tpu_grpo.records import CONVERSATION, Episode, Group, StopReason, Task
 from tpu_grpo.rewards import hints, results
 from tpu_grpo.rewards.builtin import STARTS_IN_THINKING
 from tpu_grpo.rewards.keywords import STYLES, Completion, Keywords, RewardBatch, RewardFunction, RunState
-from tpu_grpo.system import hosts, terminal
+from tpu_grpo.system import hosts, terminal, watchdog
 from tpu_grpo.system.time_limit import EventLoop, TimeLimitReached, call_within
 from tpu_grpo.system.user_code import describe_exception
 from tpu_grpo.tasks.rows import prefill
@@ -70,6 +70,11 @@ class RewardCaller:
     def neutral_weights(self) -> dict[str, float]:
         """Those of the functions whose None is neither a gain nor a loss. TRL counts it as 0."""
         return {reward.name: reward.weight for reward in self._rewards if reward.style != "trl"}
+
+    @property
+    def longest_scoring(self) -> float:
+        """The seconds that one batch may take, if every function needs all its attempts."""
+        return len(self._rewards) * _ATTEMPTS * ((self._timeout or 0) + _LONGEST_WAIT)
 
     def score(self, samples: Sequence[Completion]) -> list[Score]:
         """Score each completion against its task."""
@@ -148,6 +153,7 @@ class RewardCaller:
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_is_passing),
             wait=_wait,
+            sleep=_sleep,
             stop=tenacity.stop_after_attempt(_ATTEMPTS),
             before_sleep=announce,
             reraise=True,
@@ -187,7 +193,10 @@ class RewardCaller:
     def _call_for_each(self, reward: RewardFunction, keywords: Mapping[str, list[object]], count: int) -> list[object]:
         """The calls of an async function run at the same time."""
         calls = [{key: values[index] for key, values in keywords.items()} for index in range(count)]
-        started = [reward.function(**call, **reward.args) for call in calls]
+        started = []
+        for call in calls:
+            started.append(reward.function(**call, **reward.args))
+            watchdog.progress()
         return self._loop.resolve(_gathered(started)) if any(map(inspect.isawaitable, started)) else started
 
     def _find_failure(
@@ -241,12 +250,16 @@ def score_groups(
 
     `meanwhile` surrounds the calls of the functions, in which the hosts do not talk to one another.
     """
+    waiting = contextlib.ExitStack()
 
     def score_share(share: Sequence[Group]) -> list[Score]:
         with meanwhile or contextlib.nullcontext():
-            return _scores(rewards, share)
+            own = _scores(rewards, share)
+        waiting.enter_context(watchdog.allowing(rewards.longest_scoring))  # for the other hosts' shares
+        return own
 
-    scores = iter(hosts.divided(score_share, groups))
+    with waiting:
+        scores = iter(hosts.divided(score_share, groups))
     scored = []
     for group in groups:
         episodes = [episode if episode.error else _with_score(episode, next(scores)) for episode in group.episodes]
@@ -305,6 +318,11 @@ async def _gathered(started: Sequence[object]) -> list[object]:
 def _wait(state: tenacity.RetryCallState) -> float:
     failure = state.outcome.exception() if state.outcome else None
     return max(_BACK_OFF(state), min(asked_wait(failure), _LONGEST_WAIT) if failure else 0)
+
+
+def _sleep(seconds: float) -> None:
+    with watchdog.allowing(seconds):
+        time.sleep(seconds)
 
 
 def _is_passing(failure: BaseException) -> bool:

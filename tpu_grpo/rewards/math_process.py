@@ -1,15 +1,17 @@
 """Compares formulas in a child process, since SymPy can spend any time and memory on 9^9^9^9.
 
-This file is also that child's script, so it imports nothing of the package. The child ends when its input closes.
+This file is also that child's script, so it imports nothing of the package. The child ends with its parent.
 """
 
 import json
 import math
+import os
 import re
 import resource
 import signal
 import sys
 import threading
+import time
 from contextlib import ExitStack, suppress
 from functools import lru_cache
 from subprocess import PIPE, Popen
@@ -44,8 +46,9 @@ class MathProcess:
         with self._lock, ExitStack() as unless_answered:
             unless_answered.callback(self.close)  # also after an interrupt, or the next caller would get this reply
             if not self._child or self._child.poll() is not None:
+                command = [*self._command, str(os.getpid())]
                 # Its own process group is out of reach of Ctrl-C, which would print a second traceback.
-                self._child = Popen(self._command, stdin=PIPE, stdout=PIPE, text=True, process_group=0)
+                self._child = Popen(command, stdin=PIPE, stdout=PIPE, text=True, process_group=0)
                 if self._child.stdout.readline() != "ready\n":
                     raise RuntimeError("latex2sympy2-extended did not start; install it")
             print(json.dumps([answer, attempt]), file=self._child.stdin, flush=True)
@@ -132,7 +135,15 @@ def _same(a: Any, b: Any) -> Any:
     return all(map(any, [*matches, *zip(*matches, strict=True)]))
 
 
+def _end_with(parent: int) -> None:
+    """A fork of a killed parent can hold our input open, so its end of file is not enough."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_end_with, args=(int(sys.argv[2]),), daemon=True).start()
     import sympy as sp
     from latex2sympy2_extended import latex2sympy2 as tex
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from tpu_grpo.errors import RunError
 from tpu_grpo.rollout.requests import Request, Sample, Sampling
+from tpu_grpo.system import watchdog
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Stream(abc.ABC):
         self.pending: set[int] = set()
         """The numbers of the requests that wait for a lane, or are being decoded."""
         self.usage = Usage()
+        self._tokens_reported = 0
 
     def add(self, requests: Mapping[int, Request]) -> None:
         """Queues the requests, in order. If one is empty or could outgrow the context, none is queued."""
@@ -82,6 +84,9 @@ class Stream(abc.ABC):
         """Decodes for a short while, and returns the samples that ended meanwhile, which may be none."""
         samples = self._advance() if self.pending else {}
         self.pending.difference_update(samples)
+        if self.usage.live_lanes > self._tokens_reported:  # a sampler that spins without decoding makes no progress
+            self._tokens_reported = self.usage.live_lanes
+            watchdog.progress()
         return samples
 
     def drain(self) -> dict[int, Sample]:

@@ -23,12 +23,11 @@ _LIBTPU_OFFLINE = {
     "TPU_WORKER_ID": "0",
     "TPU_WORKER_HOSTNAMES": "localhost",
 }
+_NO_USAGE_REPORTS = ("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK")
 _VLLM_OFFLINE = {
     "JAX_PLATFORMS": "cpu",
     "NO_GCE_CHECK": "true",
     "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
 
@@ -56,7 +55,9 @@ def require_libtpu() -> None:
 
 
 def stay_offline(*, vllm: bool = False) -> None:
-    """Call before libtpu or vLLM loads. It leaves a TPU host, and any setting that the user made, alone."""
+    """Call before libtpu or vLLM loads. On a TPU host it only stops usage reports. The user's settings stand."""
+    for name in _NO_USAGE_REPORTS if vllm else ():
+        os.environ.setdefault(name, "1")
     if uses_tpu():
         return
     for name, value in (_LIBTPU_OFFLINE | (_VLLM_OFFLINE if vllm else {})).items():

@@ -57,6 +57,9 @@ def quiet_vllm() -> None:
     """Before vLLM's import: hides its log, which has ten lines a step, unless the program logs at that level too."""
     if not logging.getLogger().isEnabledFor(logging.INFO):
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it says that there is no CUDA
+        # JAX warns of every fork, and vLLM's children never use JAX.
+        warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning, r"multiprocessing\.")
 
 
 @contextlib.contextmanager
@@ -79,8 +82,15 @@ def _unless_loop_closed(report: "sys.UnraisableHookArgs") -> None:
 
 
 @contextlib.contextmanager
+def without_greeting() -> Iterator[None]:
+    """Drops the standard output of one short call that is known to print nothing of use. Standard error still shows."""
+    with open(os.devnull, "wb") as nowhere, _redirected(1, nowhere.fileno()):
+        yield
+
+
+@contextlib.contextmanager
 def muffled() -> Iterator[None]:
-    """Holds back what native code prints, such as vLLM's start-up, and shows it only after a failure."""
+    """Holds back what native code prints, and shows it only after an exception. A crash loses it, so no run uses it."""
     if logging.getLogger().isEnabledFor(logging.INFO):
         yield
         return

@@ -1,4 +1,4 @@
-"""SIGTERM, SIGHUP and Ctrl-C as an exception, raised only while there is a consistent state to save."""
+"""How a process ends. SIGTERM, SIGHUP and Ctrl-C become an exception, raised only while there is a state to save."""
 
 import atexit
 import contextlib
@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any, NoReturn, Self
 
 _THREADS_GRACE_SECONDS = 5
+_PARENT_CHECK_SECONDS = 0.2
 
 _process_is_ours = threading.Event()
 
@@ -47,6 +48,29 @@ def end_process(status: int) -> NoReturn:
     timer.daemon = True
     timer.start()
     sys.exit(status)
+
+
+@contextlib.contextmanager
+def ending_with(parent: int) -> Iterator[None]:
+    """In a child of the process `parent`: meanwhile this one ends when that does, even by SIGKILL.
+
+    Linux's own signal for this comes as soon as the thread that forked ends, and macOS has none.
+    """
+    left = threading.Event()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            if left.wait(_PARENT_CHECK_SECONDS):
+                return
+        os._exit(1)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        left.set()
+        watcher.join()
 
 
 class Stopped(KeyboardInterrupt):

@@ -1,9 +1,13 @@
-"""Time by phase."""
+"""The phases of a step: their times, and their names in a profile."""
 
 import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+
+import jax
+
+from tpu_grpo.system import watchdog
 
 
 class Stopwatch:
@@ -15,9 +19,11 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
-        """Adds the block's time to this phase."""
+        """Adds the block's time to this phase. Its end is progress."""
         start = time.perf_counter()
-        yield
+        with jax.profiler.TraceAnnotation(phase):
+            yield
+        watchdog.progress()
         self._seconds[phase] += time.perf_counter() - start
 
     def metrics(self) -> dict[str, float]:

@@ -9,9 +9,12 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
-from tpu_grpo.system import redaction
+from tpu_grpo.system import redaction, watchdog
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SILENT_SECONDS = 10
+
+_shown_work: list[threading.Event] = []  # the `slow_work` in progress that has printed its title, outermost first
 
 # In a notebook too, lines go to the standard streams. Rich would make a box of each.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False)
@@ -34,15 +37,29 @@ def say(text: str) -> None:
 
 
 @contextlib.contextmanager
-def slow_work(title: str, every_seconds: float = 15) -> Iterator[None]:
-    """Prints the title, the time so far while the work goes on, and how long it took."""
-    start, ended = time.monotonic(), threading.Event()
+def slow_work(title: str, every_seconds: float = 15, *, silent_seconds: float = 0) -> Iterator[None]:
+    """Prints the title, the time so far while the work goes on, and how long it took. Its end is progress.
+
+    Work that ends within `silent_seconds` prints nothing. Work within other work is indented, and ticks in its place.
+    """
+    start, ended, shown = time.monotonic(), threading.Event(), threading.Event()
+    indent = "  " * len(_shown_work)
+
+    def show() -> None:
+        if not shown.is_set() and time.monotonic() - start >= silent_seconds:
+            shown.set()
+            _shown_work.append(shown)
+            say(indent + title)
 
     def tick() -> None:
-        while not ended.wait(every_seconds):
-            say(f"  {time.monotonic() - start:.0f} s so far")
+        ended.wait(silent_seconds)
+        show()
+        # Ever more rarely, so that an hour's work does not fill the screen.
+        while not ended.wait(min(max(every_seconds, (time.monotonic() - start) / 4), 20 * every_seconds)):
+            if _shown_work[-1:] == [shown]:
+                say(f"{indent}  {time.monotonic() - start:.0f} s so far")
 
-    say(title)
+    show()
     ticker = threading.Thread(target=tick, daemon=True)
     ticker.start()
     try:
@@ -50,7 +67,16 @@ def slow_work(title: str, every_seconds: float = 15) -> Iterator[None]:
     finally:
         ended.set()
         ticker.join()
-    say(f"  done in {time.monotonic() - start:.0f} s")
+        if shown.is_set():
+            _shown_work.remove(shown)
+    watchdog.progress()
+    if shown.is_set():
+        say(f"{indent}  done in {time.monotonic() - start:.0f} s")
+
+
+def slow_phase(title: str) -> contextlib.AbstractContextManager[None]:
+    """`slow_work` for what is slow only with a large model, so that a small run does not print it."""
+    return slow_work(title, silent_seconds=_SILENT_SECONDS)
 
 
 def warn(text: str, *, this_host_only: bool = False) -> None:

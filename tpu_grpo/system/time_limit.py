@@ -1,7 +1,7 @@
 """Running a user's function, sync or async, under a time limit.
 
 The function stays on the main thread, since math-verify and many code checkers set SIGALRM and fail anywhere
-else. They also cancel any alarm of ours, so a watchdog thread interrupts with a different signal. That thread cannot
+else. They also cancel any alarm of ours, so another thread interrupts with a different signal. That thread cannot
 run while a regular expression holds the GIL, so the system's timer of CPU time sends the signal too.
 """
 
@@ -16,6 +16,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
+
+from tpu_grpo.system import watchdog
 
 _SIGNAL = signal.SIGVTALRM
 _REPEAT_SECONDS = 0.5
@@ -92,13 +94,14 @@ class EventLoop:
 
 def call_within[T](seconds: float | None, function: Callable[[], T], last_words: str) -> T:
     """Raises `TimeLimitReached` after `seconds`. If that is ignored, it prints `last_words` and exits."""
-    if threading.current_thread() is not threading.main_thread() or _inside_event_loop():
-        # Signals reach only the main thread, and event loops cannot nest, as in a notebook.
-        future = _DaemonExecutor().submit(function)
-        if not wait([future], seconds).done:
-            raise TimeLimitReached
-        return future.result()
-    return function() if seconds is None else _call_interruptibly(function, seconds, last_words)
+    with watchdog.allowing(seconds or 0):
+        if threading.current_thread() is not threading.main_thread() or _inside_event_loop():
+            # Signals reach only the main thread, and event loops cannot nest, as in a notebook.
+            future = _DaemonExecutor().submit(function)
+            if not wait([future], seconds).done:
+                raise TimeLimitReached
+            return future.result()
+        return function() if seconds is None else _call_interruptibly(function, seconds, last_words)
 
 
 def _serve(loop: asyncio.AbstractEventLoop) -> None:
@@ -137,16 +140,16 @@ def _call_interruptibly[T](function: Callable[[], T], seconds: float, last_words
         os._exit(1)
 
     previous = signal.signal(_SIGNAL, interrupt)
-    watchdog = threading.Thread(target=watch, daemon=True)
+    watcher = threading.Thread(target=watch, daemon=True)
     try:
-        watchdog.start()
+        watcher.start()
         signal.setitimer(signal.ITIMER_VIRTUAL, min(seconds, _LONGEST_TIMER), _REPEAT_SECONDS)
         return function()
     finally:
         running = False
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         finished.set()
-        watchdog.join()
+        watcher.join()
         signal.signal(_SIGNAL, previous)
         if expired:  # Even if the function caught the interrupt and made up a result.
             raise TimeLimitReached

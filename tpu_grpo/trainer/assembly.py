@@ -1,12 +1,14 @@
 """The one place that turns a Config into meshes, a cluster, a sampler and an updater."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 from flax import nnx
+from huggingface_hub.constants import HF_HUB_CACHE
 from jax.sharding import Mesh
 from tunix.rl.rl_cluster import ClusterConfig, RLTrainingConfig, Role
 from tunix.rl.rollout.base_rollout import RolloutConfig
@@ -25,10 +27,11 @@ from tpu_grpo.records import ENVIRONMENT
 from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rollout.jax.rollout import JaxRollout
 from tpu_grpo.rollout.stream import Engine
-from tpu_grpo.system import hardware, quiet
+from tpu_grpo.rollout.vllm import install
+from tpu_grpo.system import hardware, terminal, watchdog
 from tpu_grpo.trainer.loading import Inputs
 from tpu_grpo.update.maxtext_scoring import MaxTextScorer
-from tpu_grpo.update.memory import PackSettings, choose_pack_settings
+from tpu_grpo.update.memory import PackSettings, choose_pack_settings, count_weights
 from tpu_grpo.update.optimizer import Schedule, adamw
 from tpu_grpo.update.scoring import Scorer
 from tpu_grpo.update.updater import Updater
@@ -55,10 +58,14 @@ def build_parts(inputs: Inputs) -> Parts:
     """Loads the model onto the devices, and starts the sampler."""
     config, architecture = inputs.config, inputs.architecture
     mesh, sampler_mesh = meshes(config, jax.devices())
-    with quiet.muffled():
-        engine, rollout_config = rollout_engine(config, architecture, sampler_mesh)
+    engine, rollout_config = rollout_engine(config, architecture, sampler_mesh)
     packs = pack_settings(config, architecture, mesh)
-    model = load_actor(config, architecture, mesh, packs)
+    with (
+        terminal.slow_phase("Loading the weights"),
+        watchdog.downloading(HF_HUB_CACHE),
+        watchdog.transferring(4 * count_weights(architecture)),  # a checkpoint may hold float32
+    ):
+        model = load_actor(config, architecture, mesh, packs)
     reference = None
     if config.rl.kl_weight:
         reference = base_weights(model)
@@ -71,7 +78,7 @@ def build_parts(inputs: Inputs) -> Parts:
         training_config=RLTrainingConfig(actor_optimizer=adamw(config.train), eval_every_n_steps=1),
         gc_collect_after_weight_sync=False,
     )
-    with quiet.muffled():
+    with _starting_sampler(config):
         cluster = ShardedRLCluster(actor=model, tokenizer=inputs.tokenizer, cluster_config=cluster_config)
     updater = Updater(
         cluster.actor_trainer.model,
@@ -88,6 +95,16 @@ def build_parts(inputs: Inputs) -> Parts:
         reward_weights={ENVIRONMENT: 1.0} | inputs.rewards.weights,
     )
     return Parts(collector(inputs, cluster.rollout), inputs.rewards, updater, cluster)
+
+
+@contextlib.contextmanager
+def _starting_sampler(config: Config) -> Iterator[None]:
+    if config.rollout.engine == "vllm":
+        with terminal.slow_work("Starting vLLM"), install.quiet_start():
+            yield
+    else:
+        with terminal.slow_phase("Starting the sampler"):
+            yield
 
 
 def collector(inputs: Inputs, engine: Engine) -> Collector:
@@ -117,8 +134,7 @@ def load_actor(
     # The decoder does its own remat. Qwix cannot reach the modules inside Tunix's.
     plain, architecture = architecture, dataclasses.replace(architecture, remat=packs.remat)
     if config.model.maxtext:
-        with quiet.muffled():
-            return load_maxtext(config.model.maxtext, architecture, mesh, packs.tokens)
+        return load_maxtext(config.model.maxtext, architecture, mesh, packs.tokens)
     adapters = config.model.lora
     stored_as = architecture.dtype if adapters else "float32"
     if abstract:
@@ -162,8 +178,10 @@ def rollout_engine(
         if config.episode.played:  # each lane holds a whole conversation, so an evaluation gets no more than a step
             lanes = min(lanes, math.ceil(config.most_draws / dp) * config.rl.num_generations)
         return functools.partial(JaxRollout, max_concurrent=lanes), settings
-    from tpu_grpo.rollout.vllm import fused
-    from tpu_grpo.rollout.vllm.rollout import MaskedVllmRollout
+    with terminal.slow_phase("Importing vLLM"):
+        install.import_quietly()
+        from tpu_grpo.rollout.vllm import fused
+        from tpu_grpo.rollout.vllm.rollout import MaskedVllmRollout
 
     is_fused = rollout.fused_decode and not rollout.constrained  # a grammar's mask comes from the host, between tokens
     # Beyond a token for each lane, the fused loop needs room for a part of a prompt. See fused.check.

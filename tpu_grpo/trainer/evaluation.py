@@ -66,6 +66,10 @@ class Evaluator:
 
     def evaluate(self, step: int) -> Evaluation:
         """`step` labels the result, and is what a reward function sees as TRL's `global_step`."""
+        with terminal.slow_phase(f"Evaluating step {step} on {len(self.tasks):,} tasks"):
+            return self._evaluate(step)
+
+    def _evaluate(self, step: int) -> Evaluation:
         self._rewards.at_step(step, self._config.train.steps)
         results: list[Fields] = []
         with_failures: list[Group] = []

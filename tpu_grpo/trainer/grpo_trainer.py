@@ -22,13 +22,14 @@ from tpu_grpo.runs.dashboards import require_wandb
 from tpu_grpo.runs.folder import RunFolder, check_adapters, claim
 from tpu_grpo.runs.monitor import Callback, Monitor
 from tpu_grpo.runs.pages.report import write_report
+from tpu_grpo.runs.profiler import check_profile_steps
 from tpu_grpo.runs.statistics import Evaluation
 from tpu_grpo.runs.verdicts import verdict
-from tpu_grpo.system import devices, extras, guest, hosts, quiet, terminal
+from tpu_grpo.system import devices, extras, hosts, quiet, terminal, watchdog
 from tpu_grpo.system.signals import StopSignals
 from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.stream import ReadyTask, TaskStream
-from tpu_grpo.trainer import task_split
+from tpu_grpo.trainer import guest, task_split
 from tpu_grpo.trainer.arguments import read_arguments
 from tpu_grpo.trainer.evaluation import Evaluator
 from tpu_grpo.trainer.loading import Inputs, fingerprints, load_inputs
@@ -63,7 +64,7 @@ class GRPOTrainer:
 
     def train(self) -> str:
         """Trains, or resumes, the run up to its last step. Returns the path of its report."""
-        with guest.visit(), memory_explained():
+        with guest.visit(), memory_explained(), watchdog.watching(self._config.run.stall_timeout):
             prepare_host(self._config)
             require_wandb(self._config)
             with hosts.crash_together(), StopSignals() as signals, contextlib.ExitStack() as stack:
@@ -85,7 +86,7 @@ class GRPOTrainer:
             raise InputError("There are no held-out tasks. Add eval.path=FILE, or give GRPOTrainer eval_tasks.")
         trained = folder.config() if folder.holds_run() else config
         check_adapters(trained, config)
-        with guest.visit(), memory_explained():
+        with guest.visit(), memory_explained(), watchdog.watching(config.run.stall_timeout):
             prepare_host(config)
             with contextlib.closing(load_inputs(config, folder, self._supplied)) as inputs:
                 trained_on = inputs.tasks
@@ -119,15 +120,17 @@ class GRPOTrainer:
         inputs = stack.enter_context(contextlib.closing(load_inputs(self._config, unclaimed, self._supplied)))
         config = with_length(self._config, len(inputs.tasks), unclaimed)
         inputs = dataclasses.replace(inputs, config=config)
+        check_profile_steps(config)
         if not hosts.is_leader():
             return inputs, unclaimed
         return inputs, stack.enter_context(claim(config, fingerprints(inputs)))
 
     def _run(self, inputs: Inputs, folder: RunFolder, signals: StopSignals) -> None:
         """Runs from the folder's last checkpoint to `train.steps`."""
-        from tpu_grpo.runs.checkpoints import Checkpoints
-        from tpu_grpo.trainer.assembly import base_weights, build_parts
-        from tpu_grpo.trainer.loop import Supervisor, run_steps
+        with terminal.slow_phase("Importing Tunix and Orbax"):
+            from tpu_grpo.runs.checkpoints import Checkpoints
+            from tpu_grpo.trainer.assembly import base_weights, build_parts
+            from tpu_grpo.trainer.loop import Supervisor, run_steps
 
         config = inputs.config
         terminal.say(f"Devices: {jax.device_count()} x {jax.devices()[0].device_kind}.")
@@ -142,7 +145,15 @@ class GRPOTrainer:
             if resumes:
                 evaluator.confirm_baseline(folder.evaluations)
                 parts.cluster.release_rollout_for_training()  # vLLM has filled the chips, and a restore needs room
-            checkpoints = stack.enter_context(Checkpoints(folder, config.run, parts.updater, base_weights(parts.model)))
+            size = _size(parts.updater.state)
+            with terminal.slow_phase("Looking for a checkpoint, and restoring it"), watchdog.transferring(size):
+                checkpoints = Checkpoints(folder, config.run, parts.updater, base_weights(parts.model))
+
+            @stack.push
+            def close_checkpoints(kind: type[BaseException] | None, *rest: object) -> None:
+                with terminal.slow_phase("Writing the last checkpoint"), watchdog.transferring(size):
+                    checkpoints.__exit__(kind, *rest)
+
             progress = checkpoints.restored
             if resumes:
                 parts.cluster.sync_weights()
@@ -162,7 +173,7 @@ class GRPOTrainer:
                 progress.position,
                 progress.keep_rate,
             )
-            with Supervisor(signals, checkpoints, stream) as supervisor:
+            with Supervisor(signals, checkpoints, stream, size) as supervisor:
                 run_steps(config, parts, stream, supervisor, monitor, evaluator)
             lines = list(folder.evaluations.read())
             if len(lines) > 1:
@@ -186,7 +197,8 @@ class GRPOTrainer:
                 return {"base": _means(before), "trained": None, "verdict": None}
             parts.cluster.release_rollout_for_training()
             params, opt_state = parts.updater.state
-            step, weights = restore_weights(folder, step, params, base_weights(parts.model))
+            with terminal.slow_phase("Restoring the checkpoint"), watchdog.transferring(_size(params)):
+                step, weights = restore_weights(folder, step, params, base_weights(parts.model))
             parts.updater.state = weights, opt_state
             parts.cluster.sync_weights()
             after = evaluator.evaluate(step)
@@ -209,7 +221,8 @@ def prepare_host(config: Config) -> None:
         extras.require_maxtext()
     devices.stay_offline()
     devices.configure_jax(config.min_devices, config.model.dtype)
-    terminal.console.quiet = devices.join_slice() > 0
+    with terminal.slow_phase("Waiting for the slice's hosts"):
+        terminal.console.quiet = devices.join_slice() > 0
 
 
 def with_length(config: Config, num_tasks: int, folder: RunFolder) -> Config:
@@ -230,6 +243,10 @@ def with_length(config: Config, num_tasks: int, folder: RunFolder) -> Config:
             )
     settled = train.model_copy(update={"steps": steps, "epochs": None, "schedule_steps": horizon})
     return config.model_copy(update={"train": settled})
+
+
+def _size(arrays: object) -> int:
+    return sum(x.nbytes for x in jax.tree.leaves(arrays))
 
 
 def _means(evaluation: Evaluation) -> dict[str, float]:

@@ -26,7 +26,7 @@ from tpu_grpo.rollout.grammar import Grammar
 from tpu_grpo.runs import earlier_releases, storage
 from tpu_grpo.runs.earlier_releases import DATA_SET, ROW_TOOLS, TOKENIZER
 from tpu_grpo.runs.folder import RunFolder
-from tpu_grpo.system import credentials, terminal
+from tpu_grpo.system import credentials, terminal, watchdog
 from tpu_grpo.system.time_limit import EventLoop, TimeLimitReached, call_within
 from tpu_grpo.system.user_code import describe_exception, load_callable
 from tpu_grpo.tasks.history import TRUE_REWARD, History, TaskHook, self_verification
@@ -69,6 +69,8 @@ def load_inputs(config: Config, run: RunFolder | None = None, supplied: Supplied
     `run` is the run whose held-out tasks stay as they are: by default the one in `run.dir`, unless that is a bucket.
     `supplied` holds what the config marks as living in Python.
     """
+    from huggingface_hub.constants import HF_HOME  # late: it reads the variables that make the Hub quiet
+
     supplied = supplied or Supplied()
     if run is None and storage.is_local(storage.locate(config.run.dir)):
         run = RunFolder(config.run.dir, leader=False)
@@ -78,7 +80,7 @@ def load_inputs(config: Config, run: RunFolder | None = None, supplied: Supplied
     cautions.warn_of_idle_settings(config.rl, config.train.minibatches)
     cautions.warn_of_mistyped_stops(config.rollout.stop)
     rewards = _load_rewards(config, supplied)
-    with _long_lived():
+    with terminal.slow_phase("Reading the tasks"), watchdog.downloading(HF_HOME), _long_lived():
         tasks, eval_tasks = read_data(config, run, supplied)
     if config.episode.played:
         _refuse_prefills([*tasks, *eval_tasks])

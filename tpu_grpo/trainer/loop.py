@@ -15,6 +15,8 @@ from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs.checkpoints import Checkpoints, Progress
 from tpu_grpo.runs.metrics import group_metrics, sample_records
 from tpu_grpo.runs.monitor import Monitor
+from tpu_grpo.runs.profiler import profiled
+from tpu_grpo.system import terminal, watchdog
 from tpu_grpo.system.signals import Stopped, StopSignals
 from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.stream import TaskStream
@@ -35,22 +37,26 @@ def run_steps(
 ) -> None:
     """Each step is: tasks -> episodes -> rewards -> (draw more) -> advantages -> pack -> update -> sync weights."""
     monitor.evaluated(evaluator.run_if_due(supervisor.steps_done))
-    for step in range(supervisor.steps_done + 1, config.train.steps + 1):
-        watch, seed = Stopwatch(), (config.run.seed, _TRAINING, step)
-        parts.rewards.at_step(step - 1, config.train.steps)
-        drawn = draw_groups(config, stream, parts.collector, parts.rewards, seed, watch)
-        groups = drawn.to_train
-        parts.cluster.release_rollout_for_training()
-        with watch("update"):
-            advantages = parts.updater.advantages(groups) * drawn.kept_any
-            batch = parts.updater.pack(groups, advantages, seed)
-            metrics = parts.updater.update(batch, before_apply=supervisor.commit_to_step, step=step)
-        with supervisor.finishing(step):
-            with watch("sync"):
-                parts.cluster.sync_weights()
-            measured, samples = metrics | watch.metrics() | drawn.metrics, list(sample_records(step, drawn.groups))
-            logged = monitor.stepped(step, group_metrics(drawn.groups), measured, samples)
-            stream.remember(drawn.groups)
+    first = supervisor.steps_done + 1
+    for step in range(first, config.train.steps + 1):
+        compiling = terminal.slow_phase(f"Step {step}, which compiles") if step == first else contextlib.nullcontext()
+        with compiling, profiled(config, step):
+            watch, seed = Stopwatch(), (config.run.seed, _TRAINING, step)
+            parts.rewards.at_step(step - 1, config.train.steps)
+            drawn = draw_groups(config, stream, parts.collector, parts.rewards, seed, watch)
+            groups = drawn.to_train
+            parts.cluster.release_rollout_for_training()
+            with watch("update"):
+                advantages = parts.updater.advantages(groups) * drawn.kept_any
+                batch = parts.updater.pack(groups, advantages, seed)
+                metrics = parts.updater.update(batch, before_apply=supervisor.commit_to_step, step=step)
+            with supervisor.finishing(step):
+                with watch("sync"):
+                    parts.cluster.sync_weights()
+                measured = metrics | watch.metrics() | drawn.metrics
+                samples = list(sample_records(step, drawn.groups))
+                logged = monitor.stepped(step, group_metrics(drawn.groups), measured, samples)
+                stream.remember(drawn.groups)
         monitor.call_back(logged)
         monitor.evaluated(evaluator.run_if_due(step))
 
@@ -96,11 +102,11 @@ def draw_groups(
 class Supervisor:
     """A context around the loop, which decides when a run may stop and when it saves, on one host or several.
 
-    However the loop ends, it saves the last whole step if the weights still match it.
+    However the loop ends, it saves the last whole step if the weights still match it. `size` is a checkpoint's bytes.
     """
 
-    def __init__(self, signals: StopSignals, checkpoints: Checkpoints, stream: TaskStream) -> None:
-        self._signals, self._checkpoints, self._stream = signals, checkpoints, stream
+    def __init__(self, signals: StopSignals, checkpoints: Checkpoints, stream: TaskStream, size: int) -> None:
+        self._signals, self._checkpoints, self._stream, self._size = signals, checkpoints, stream, size
         self._progress = checkpoints.restored
 
     @property
@@ -119,7 +125,8 @@ class Supervisor:
         yield
         stream = self._stream
         self._progress = Progress(step, stream.position, stream.history.saved(), stream.keep_rate)
-        self._checkpoints.save_if_due(self._progress)
+        with watchdog.transferring(self._size):  # a save first waits for the one before
+            self._checkpoints.save_if_due(self._progress)
         self._signals.release()
 
     def __enter__(self) -> Self:
@@ -128,7 +135,8 @@ class Supervisor:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if self._can_save_after(error):
             self._signals.hold()
-            self._checkpoints.save(self._progress)
+            with watchdog.transferring(self._size):
+                self._checkpoints.save(self._progress)
 
     def _can_save_after(self, error: BaseException | None) -> bool:
         if self._signals.held:  # the weights are in the middle of a step

@@ -2,15 +2,22 @@
 
 import contextlib
 import importlib.metadata
+import os
 from collections.abc import Iterator
 
 from tpu_grpo.errors import InputError
 from tpu_grpo.rollout.vllm import cpu, plugin
-from tpu_grpo.system import devices, extras
+from tpu_grpo.system import devices, extras, quiet
+
+LIBTPU_FLAGS = ("--xla_tpu_use_dynamic_smem_negotiation=true",)
+"""What vllm-tpu adds to LIBTPU_INIT_ARGS when it is imported. libtpu reads that only once, as the TPU is opened."""
 
 
 def prepare() -> None:
-    """Checks that vLLM can run here, before it is imported. Without a TPU, it is set up to rehearse off the network."""
+    """Checks that vLLM can run here, before it is imported and the TPU is opened, and sets what both then read.
+
+    Without a TPU, vLLM is set up to rehearse off the network.
+    """
     extras.require_vllm()
     for package in ("vllm-tpu", "tpu-inference"):
         version = importlib.metadata.version(package)
@@ -20,6 +27,7 @@ def prepare() -> None:
                 f"not {version}. Install that with:\n  {extras.install_command()}"
             )
     devices.require_libtpu()
+    _set_libtpu_flags()
     devices.stay_offline(vllm=True)
     if not devices.uses_tpu():
         plugin.rehearse()
@@ -32,6 +40,36 @@ def load() -> None:
 
     _ = vllm.platforms.current_platform  # resolving it first avoids an import cycle
     cpu.patch_if_on_cpu()
+    _set_libtpu_flags()  # the import has added them a second time
+
+
+def _set_libtpu_flags() -> None:
+    """Each stands once, since JAX's compile cache hashes them. The user's own come last, and so prevail."""
+    own = [flag for flag in os.environ.get("LIBTPU_INIT_ARGS", "").split() if flag not in LIBTPU_FLAGS]
+    os.environ["LIBTPU_INIT_ARGS"] = " ".join([*LIBTPU_FLAGS, *own])
+
+
+def import_quietly() -> None:
+    """`load`, without the false alarm that a rehearsal has no libtpu."""
+    prepare()
+    if not devices.uses_tpu():
+        with quiet.without_greeting():
+            importlib.import_module("tpu_info")
+    load()
+
+
+@contextlib.contextmanager
+def quiet_start() -> Iterator[None]:
+    """An engine that starts inside this block does not list its process groups, which Gloo does past any log level."""
+    from tpu_inference.worker import tpu_worker
+
+    names = ("init_distributed_environment", "ensure_model_parallel_initialized")
+    stock = {name: getattr(tpu_worker, name) for name in names}
+    vars(tpu_worker).update({name: quiet.without_greeting()(function) for name, function in stock.items()})
+    try:
+        yield
+    finally:
+        vars(tpu_worker).update(stock)
 
 
 @contextlib.contextmanager

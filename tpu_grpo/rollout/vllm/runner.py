@@ -29,6 +29,7 @@ from tpu_grpo.rollout.grammar import Bitmask, Cursor, Grammar, all_allowed, mask
 from tpu_grpo.rollout.requests import Request
 from tpu_grpo.rollout.vllm import head
 from tpu_grpo.rollout.vllm.protocols import Sampled, Scheduled, notes_of
+from tpu_grpo.system import terminal
 
 _METADATA, _PADDED_LANES, _NAMES_BY_REPLICA = 3, 7, 8  # places in what vllm-tpu's `_prepare_inputs` returns
 
@@ -91,9 +92,9 @@ class Runner(tpu_runner.TPUModelRunner):
         vllm-tpu's own makes the fused loop for greedy lanes without logprobs, and a sampler that we do not call.
         """
         random, vocabulary, groups = np.random.default_rng(0), self.model_config.get_vocab_size(), itertools.count()
-        guard, self.maybe_forbid_compile = self.maybe_forbid_compile, contextlib.nullcontext()
-        try:
-            for lengths in self._prompt_lengths():
+        shapes = list(self._prompt_lengths())
+        with terminal.slow_phase(f"Compiling vLLM's programs for {len(shapes)} shapes"), self._allowed_to_compile():
+            for lengths in shapes:
                 # The replicas take unrelated prompts in turn, so each gets one of every length.
                 prompts = [random.integers(vocabulary, size=length) for length in np.repeat(lengths, self.dp_size)]
                 sample([Request(prompt.tolist(), 1, group=next(groups)) for prompt in prompts])
@@ -101,6 +102,12 @@ class Runner(tpu_runner.TPUModelRunner):
                 with jax.set_mesh(self.mesh):
                     self.compilation_manager._precompile_substitute_placeholder_token()
                     self.compilation_manager._flush_compilations()
+
+    @contextlib.contextmanager
+    def _allowed_to_compile(self) -> Iterator[None]:
+        guard, self.maybe_forbid_compile = self.maybe_forbid_compile, contextlib.nullcontext()
+        try:
+            yield
         finally:
             self.maybe_forbid_compile = guard
 

@@ -1,6 +1,8 @@
 """vLLM's schedulers, made to share a prompt's pages safely, and to keep a group on one replica. Host code."""
 
+import contextlib
 import functools
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +11,7 @@ from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 
 from tpu_grpo.rollout.vllm.protocols import Scheduled, ScheduledRequest, notes_of
+from tpu_grpo.system import signals
 
 _MOST_HOMES = 65_536  # bounds the memory for a caller that samples on and on without a weight sync
 
@@ -18,7 +21,7 @@ def use_our_schedulers(vllm_config: VllmConfig) -> None:
     settings = vllm_config.scheduler_config
     if settings.scheduler_cls is DPScheduler:
         settings.scheduler_cls = ReplicaRouter
-        settings._original_scheduler_cls = _waiting_for_pages(settings._original_scheduler_cls)
+        settings._original_scheduler_cls = _in_a_child(_waiting_for_pages(settings._original_scheduler_cls))
     elif not issubclass(settings.get_scheduler_cls(), WaitsForPages):
         settings.scheduler_cls = _waiting_for_pages(settings.get_scheduler_cls())
 
@@ -71,6 +74,21 @@ class WaitsForPages:
             self._lanes_held += 1
             return False
         return super()._handle_blocked_waiting_request(request)  # type: ignore[misc]
+
+
+class EndsWithParent:
+    """Mixed into a scheduler that has a process of its own, which must not outlive the process `parent`.
+
+    It is forked after the TPU was opened, so it would keep the chips from the next run. It cannot wait for the end of
+    its pipe, since it holds both ends itself.
+    """
+
+    parent: int
+
+    def __init__(self, *arguments: object, **options: object) -> None:
+        self._for_life = contextlib.ExitStack()
+        self._for_life.enter_context(signals.ending_with(self.parent))
+        super().__init__(*arguments, **options)
 
 
 class ReplicaRouter(DPScheduler):
@@ -139,6 +157,10 @@ class ReplicaRouter(DPScheduler):
         group = notes_of(request.sampling_params, request.request_id).group
         words = np.array([group, *request.prompt_token_ids], np.uint64) + np.uint64(1)
         return np.cumsum(words * self._weights[: len(words)])[1:].tolist()
+
+
+def _in_a_child(scheduler: type) -> type:
+    return type(scheduler.__name__, (EndsWithParent, scheduler), {"parent": os.getpid()})
 
 
 @functools.cache
