@@ -10,16 +10,22 @@ import functools
 import logging
 import multiprocessing
 import os
+import resource
 import runpy
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
+import types
 from pathlib import Path
 
 import jax
+import psutil
 
 from tests import support
+from tests.clock import eventually
 from tpu_grpo import cli
 
 _SERVER = multiprocessing.get_context("forkserver")
@@ -33,7 +39,7 @@ class Process:
         self.stdout, self.stderr = (logs / "1").read_text, (logs / "2").read_text
         self._process = _SERVER.Process(target=_main, args=(function, environment, logs))
         self._process.start()
-        self.kill = self._process.kill
+        self.kill, self.pid = self._process.kill, self._process.pid
 
     def output(self):
         return self.stdout() + self.stderr()
@@ -66,12 +72,49 @@ def run_script(cwd, *words):
 
 def killed_after_step(step):
     """A fault: SIGKILL once the step is logged, and before it can be saved."""
-    return functools.partial(_kill_after_step, step)
+    return functools.partial(_after_step, step, functools.partial(signal.raise_signal, signal.SIGKILL))
 
 
 def killed_while_saving(step):
     """A fault: SIGKILL when the first item of the step's checkpoint is written, and the checkpoint is not whole."""
     return functools.partial(_kill_while_saving, step)
+
+
+def hung_after_step(step):
+    """A fault: once the step is logged, the process waits for ever, and the watchdog's clock jumps by a day."""
+    return functools.partial(_after_step, step, _hang)
+
+
+def in_vllms_start(function):
+    """A fault: calls the function inside the engine's start, when its schedulers run."""
+    return functools.partial(_in_vllms_start, function)
+
+
+def print_and_wait():
+    """For `in_vllms_start`. It prints as native code does, and as Python code does."""
+    _print_last_words()
+    threading.Event().wait()
+
+
+def print_and_abort():
+    """Likewise."""
+    _print_last_words()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.abort()
+
+
+def assert_they_end(processes):
+    """Of psutil's processes. It kills those that do not."""
+
+    def alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    try:
+        eventually(lambda: not any(map(alive, processes)))
+    finally:
+        for process in filter(alive, processes):
+            process.kill()
 
 
 @contextlib.contextmanager
@@ -126,18 +169,37 @@ def _script(cwd, words):
     runpy.run_path(words[0], run_name="__main__")
 
 
-def _kill_after_step(last):
+def _after_step(last, fault):
     from tpu_grpo.runs.monitor import Monitor
 
     stepped = Monitor.stepped
 
-    def stepped_and_killed(monitor, step, *rest):
+    def stepped_with_fault(monitor, step, *rest):
         logged = stepped(monitor, step, *rest)
         if step == last:
-            signal.raise_signal(signal.SIGKILL)
+            fault()
         return logged
 
-    Monitor.stepped = stepped_and_killed
+    Monitor.stepped = stepped_with_fault
+
+
+def _hang():
+    from tpu_grpo.system import watchdog
+
+    watchdog.time = types.SimpleNamespace(monotonic=lambda: time.monotonic() + 86_400)
+    threading.Event().wait()
+
+
+def _in_vllms_start(function):
+    from tpu_grpo.rollout.vllm.rollout import MaskedVllmRollout
+
+    MaskedVllmRollout.update_params = lambda *_: function()
+
+
+def _print_last_words():
+    print("the key is", os.environ["JUDGE_API_KEY"], file=sys.stderr)
+    os.write(1, b"native output\n")
+    os.write(2, b"native error\n")
 
 
 def _kill_while_saving(step):

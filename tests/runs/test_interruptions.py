@@ -1,5 +1,6 @@
 """Real processes that are killed, signalled or run out of disk."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -47,16 +48,19 @@ VERIFYING = ["self-verification", "rl.num_iterations=2", "rl.kl_weight=0.01"]
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    ("run", "kills"),
-    [
-        support.slow(["quickstart"], EVERY_MOMENT, id="quickstart"),
-        support.slow(VERIFYING, EVERY_MOMENT, id="self-verification"),
-        pytest.param(VERIFYING, [BETWEEN_CHECKPOINTS], id="self-verification, once"),
-    ],
-)
-def test_a_run_that_is_killed_ends_bit_identical(tmp_path, run, kills):
-    folder, whole = killed_and_whole(tmp_path, *run, kills=kills)
+def test_a_run_that_hangs_exits_with_its_stacks_and_after_that_and_a_kill_ends_bit_identical(tmp_path):
+    hung = forked.run(*settings(tmp_path / "killed", *VERIFYING), fault=forked.hung_after_step(5), status=1)
+    assert "Error: The run made no progress for run.stall_timeout (1800 s)." in hung.stderr
+    assert re.search(r"MainThread \(most recent call last\):.* in run_steps\n.* in _hang\n", hung.stderr, re.DOTALL)
+    folder, whole = killed_and_whole(tmp_path, *VERIFYING, kills=[BETWEEN_CHECKPOINTS])
+    assert_identical(folder, whole)
+    assert any("verification/reward" in line for line in support.untimed_metrics(folder)[6:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", [["quickstart"], VERIFYING], ids=["quickstart", "self-verification"])
+def test_a_run_that_is_killed_ends_bit_identical(tmp_path, run):
+    folder, whole = killed_and_whole(tmp_path, *run)
     assert_identical(folder, whole)
     assert any("verification/reward" in line for line in support.untimed_metrics(folder)[6:]) == (len(run) > 1)
 

@@ -115,6 +115,15 @@ def f(completions):
         assert first.wait(300) not in (0, 2)
 
 
+@pytest.mark.slow
+def test_a_hang_in_the_second_process_ends_both(tmp_path):
+    (tmp_path / "reward.py").write_text(REWARD)
+    with two_hosts(*settings(tmp_path / "run"), devices=1, fault_of_second=forked.hung_after_step(1)) as hosts:
+        assert hosts[1].wait(300) == 1
+        assert "run.stall_timeout" in hosts[1].stderr() and "in _hang" in hosts[1].stderr()
+        assert hosts[0].wait(300) not in (None, 0, 2)
+
+
 def test_vllm_on_several_hosts_is_refused_without_pathways(tmp_path):
     place = {"JAX_COORDINATOR_ADDRESS": "127.0.0.1:1", "JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": "0"}
     result = support.run("train", "rollout.engine=vllm", f"run.dir={tmp_path}", status=2, **place)

@@ -1,13 +1,21 @@
+import importlib.util
+import os
 import re
+import runpy
 import shutil
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from tests import forked, support
 from tpu_grpo.config.loading import load_config
+from tpu_grpo.rollout.vllm import install
+from tpu_grpo.system import devices
 from tpu_grpo.trainer.assembly import rollout_engine
 from tpu_grpo.trainer.loading import load_inputs
 
@@ -78,6 +86,71 @@ def test_the_fused_loop_is_on_unless_there_is_a_grammar_and_never_with_async_sch
     assert (settings.rollout_vllm_additional_config or {}).get("enable_continue_decode", False) == fused
     assert settings.rollout_vllm_async_scheduling is False
     assert settings.rollout_vllm_max_num_batched_tokens > settings.rollout_vllm_max_num_seqs
+
+
+def assert_last_words(stdout, stderr):
+    assert "Starting vLLM" in stdout and "native output" in stdout
+    assert "the key is [hidden]" in stderr and "native error" in stderr
+
+
+@pytest.mark.full
+def test_a_sigkill_in_the_start_of_four_replicas_leaves_no_child_and_loses_no_output(tmp_path):
+    words = f"train rollout.engine=vllm mesh.fsdp=8 rollout.tp=2 run.dir={tmp_path}".split()
+    fault = forked.in_vllms_start(forked.print_and_wait)
+    with forked.started(*words, devices=8, fault=fault, JUDGE_API_KEY="3f9a1c77d2e4b6a0") as trainer:
+        support.wait_for(lambda: "native error" in trainer.stderr(), trainer)
+        children = psutil.Process(trainer.pid).children(recursive=True)
+        trainer.kill()
+        forked.assert_they_end(children)
+        assert len(children) >= 4
+        assert_last_words(trainer.stdout(), trainer.stderr())
+
+
+@pytest.mark.full
+def test_an_abort_in_the_start_loses_no_output_and_says_where_it_was(tmp_path):
+    options = {"fault": forked.in_vllms_start(forked.print_and_abort), "JUDGE_API_KEY": "3f9a1c77d2e4b6a0"}
+    result = forked.run("train", "rollout.engine=vllm", f"run.dir={tmp_path}", status=-signal.SIGABRT, **options)
+    assert_last_words(result.stdout, result.stderr)
+    assert "in print_and_abort" in result.stderr
+
+
+@pytest.mark.full
+def test_libtpus_flags_are_those_that_vllm_sets(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ | {"LIBTPU_INIT_ARGS": "--mine=1"})
+    monkeypatch.setitem(sys.modules, "vllm", None)  # the file goes on without it
+    package = Path(importlib.util.find_spec("tpu_inference").origin).parent
+    setters = [file.name for file in package.rglob("*.py") if "LIBTPU_INIT_ARGS" in file.read_text()]
+    assert setters == ["env_override.py"]
+    runpy.run_path(str(package / "env_override.py"))
+    assert os.environ["LIBTPU_INIT_ARGS"].split() == [*install.LIBTPU_FLAGS, "--mine=1"]
+
+
+FLAGS = """
+import os
+from jax._src import xla_bridge
+from tpu_grpo.config.loading import load_config
+from tpu_grpo.rollout.vllm import install
+from tpu_grpo.trainer.grpo_trainer import prepare_host
+prepare_host(load_config(None, ["rollout.engine=vllm"]))
+assert not xla_bridge.backends_are_initialized()
+print(os.environ["LIBTPU_INIT_ARGS"])
+install.load()
+print(os.environ["LIBTPU_INIT_ARGS"])
+"""
+
+
+@pytest.mark.full
+def test_they_are_set_before_a_device_is_opened_and_vllms_import_does_not_change_them():
+    result = python(FLAGS, LIBTPU_INIT_ARGS="--mine=1")
+    lines = [line for line in result.stdout.splitlines() if line.startswith("--")]
+    assert lines == [" ".join([*install.LIBTPU_FLAGS, "--mine=1"])] * 2, result.stderr
+
+
+def test_on_a_tpu_host_only_vllms_usage_reports_are_turned_off(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(devices, "uses_tpu", lambda: True)
+    devices.stay_offline(vllm=True)
+    assert os.environ == {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 
 
 def python(code, **environment):

@@ -96,14 +96,16 @@ def watching(seconds: float | None) -> Iterator[None]:
 def _watch(seconds: float, react: Callable[[], None], ended: threading.Event) -> None:
     reported = None
     while not ended.wait(min(_LOOK_SECONDS, seconds / 4)):
+        since = _last_progress
+        idle = time.monotonic() - since
         _timer.wind()
         limit = _limit(seconds)
-        if time.monotonic() - _last_progress < limit or _last_progress == reported:
+        if idle < limit or since == reported or since != _last_progress:  # an allowance or a pause may just have ended
             continue
         if any(_written_within(limit, folder) for folder in list(_download_folders)):
             progress()
         else:
-            reported = _last_progress
+            reported = since
             react()
 
 
