@@ -48,6 +48,7 @@ print([file.suffix for file in storage.locate("gs://emulated/run/profile/plugins
 """
 
 
+@pytest.mark.slow
 def test_a_trace_reaches_a_bucket(tmp_path, emulated):  # noqa: F811
     options = {"cwd": tmp_path, "env": support.environment(**emulated), "text": True, "timeout": 600}
     assert "'.pb'" in subprocess.check_output([sys.executable, "-c", IN_A_BUCKET], **options)

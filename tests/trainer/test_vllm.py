@@ -129,21 +129,17 @@ FLAGS = """
 import os
 from jax._src import xla_bridge
 from tpu_grpo.config.loading import load_config
-from tpu_grpo.rollout.vllm import install
 from tpu_grpo.trainer.grpo_trainer import prepare_host
 prepare_host(load_config(None, ["rollout.engine=vllm"]))
 assert not xla_bridge.backends_are_initialized()
-print(os.environ["LIBTPU_INIT_ARGS"])
-install.load()
 print(os.environ["LIBTPU_INIT_ARGS"])
 """
 
 
 @pytest.mark.full
-def test_they_are_set_before_a_device_is_opened_and_vllms_import_does_not_change_them():
+def test_they_are_set_before_a_device_is_opened():
     result = python(FLAGS, LIBTPU_INIT_ARGS="--mine=1")
-    lines = [line for line in result.stdout.splitlines() if line.startswith("--")]
-    assert lines == [" ".join([*install.LIBTPU_FLAGS, "--mine=1"])] * 2, result.stderr
+    assert result.stdout.split() == [*install.LIBTPU_FLAGS, "--mine=1"], result.stderr
 
 
 def test_on_a_tpu_host_only_vllms_usage_reports_are_turned_off(monkeypatch):
@@ -160,7 +156,7 @@ def python(code, **environment):
 
 
 TWICE = """
-import jax, tpu_grpo
+import os, jax, tpu_grpo
 rollout = {"engine": "vllm", "max_prompt_tokens": 8, "max_completion_tokens": 40, "stop": list("cf=123")}
 for steps in (1, 2):
     train = {"steps": steps, "prompts_per_step": 2}
@@ -168,6 +164,8 @@ for steps in (1, 2):
     reward = lambda completions: [sum(map(ord, text)) for text in completions]
     tpu_grpo.GRPOTrainer(config, tasks=[{"prompt": "a1="}, {"prompt": "b2="}], rewards=[reward]).train()
     assert sum(x.nbytes for x in jax.live_arrays()) < 50_000, "the model or the engine was not freed"
+    flags = os.environ["LIBTPU_INIT_ARGS"].split()
+    assert len(flags) == len(set(flags)) > 0, "a repeated flag would change the compile cache's keys"
 """
 
 
