@@ -55,7 +55,8 @@ def test_preflight_finds_a_sync_that_misses_a_tensor(tmp_path):
 def test_a_faulty_sync_stops_a_run_whose_steps_are_too_small_for_the_gap_to_show(tmp_path, fault, message):
     (tmp_path / "spread.py").write_text("def f(completions): return [sum(map(ord, text)) for text in completions]")
     # On chips of its own, the sampler still has the last step's weights, and could go on.
-    settings = f"rollout.chips=1 train.learning_rate=1e-6 train.warmup_steps=0 rewards={tmp_path}/spread.py:f"
+    settings = "rollout.chips=1 train.steps=3 train.learning_rate=1e-6 train.warmup_steps=0"
+    settings += f" rewards={tmp_path}/spread.py:f"
     result = forked.run(
         "train", *ON_VLLM, *settings.split(), f"run.dir={tmp_path}/run", fault=fault, devices=2, status=1
     )
