@@ -8,20 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from benchmarks import hlo_cost
 from benchmarks.workload import QWEN3_1P7B
 from tpu_grpo.rollout.vllm import install
-from tpu_grpo.rollout.vllm.head import Draws
 
 install.load()
 
 from tpu_inference.layers.common.sharding import MESH_AXIS_NAMES  # noqa: E402
-from tpu_inference.layers.jax.sample import sampling  # noqa: E402
-from tpu_inference.layers.jax.sample.sampling_metadata import TPUSupportedSamplingMetadata  # noqa: E402
 
-from tpu_grpo.rollout.vllm import runner  # noqa: E402
+from tpu_grpo.preflight.head import Heads  # noqa: E402
 
 TEMPERATURE = 0.9
 
@@ -34,29 +31,15 @@ def engine_mesh(devices: Sequence[Any], tp: int) -> Mesh:
 
 def programs(mesh: Mesh, lanes: int) -> dict[str, tuple[Any, Any]]:
     """Each head compiled for `lanes` a replica of vLLM's mesh, with the settings that it takes after the logits."""
-    sharding = runner.logits_sharding(mesh)
-    lanes *= mesh.shape["data"]
-
-    def stock(logits: jax.Array, metadata: Any) -> Any:
-        tokens, cut = sampling.sample(jax.random.key(0), mesh, logits, metadata, allow_distributed_sampling=False)
-        return tokens, sampling.compute_and_gather_logprobs(cut, tokens, 1)
-
-    def ours(logits: jax.Array, batch: runner.Batch) -> Any:
-        return runner.sample(None, mesh, logits, batch)
-
-    temperature, zeros = np.full(lanes, TEMPERATURE, np.float32), np.zeros(lanes, np.int32)
-    off = {"top_k": zeros, "top_p": np.ones(lanes, np.float32)}
-    settings = {
-        stock: TPUSupportedSamplingMetadata(temperature, **off, do_sampling=True, logprobs=True),
-        ours: runner.Batch(Draws(np.arange(2 * lanes, dtype=np.uint32).reshape(lanes, 2), zeros, temperature)),
-    }
-    logits = jax.ShapeDtypeStruct((lanes, QWEN3_1P7B["vocab_size"]), jnp.float32, sharding=sharding)
-    found = {}
+    heads = _heads(mesh, lanes)
+    sides = {"stock": (heads.stock, heads.for_stock(TEMPERATURE)), "ours": (heads.ours, heads.for_ours(TEMPERATURE))}
     with jax.set_mesh(mesh):
-        for head, values in settings.items():
-            placed = jax.device_put(values, NamedSharding(mesh, PartitionSpec("data")))
-            found[head.__name__] = jax.jit(head).lower(logits, placed).compile(), placed
-    return found
+        logits = heads.random_logits.eval_shape()
+        return {side: (head.lower(logits, settings).compile(), settings) for side, (head, settings) in sides.items()}
+
+
+def _heads(mesh: Mesh, lanes: int) -> Heads:
+    return Heads(mesh, lanes * mesh.shape["data"], QWEN3_1P7B["vocab_size"])
 
 
 def moved_bytes(program: Any) -> dict[str, float]:
@@ -67,8 +50,7 @@ def moved_bytes(program: Any) -> dict[str, float]:
 
 def compare(mesh: Mesh, lanes: int, repeats: int) -> dict[str, dict[str, float]]:
     """Each head's bytes, its median time, and the largest error of its logprobs."""
-    shape, sharding = (lanes * mesh.shape["data"], QWEN3_1P7B["vocab_size"]), runner.logits_sharding(mesh)
-    logits = jax.jit(lambda: 3 * jax.random.normal(jax.random.key(0), shape), out_shardings=sharding)()
+    logits = _heads(mesh, lanes).random_logits()
     expected = jax.nn.log_softmax(logits / TEMPERATURE)
 
     def measure(program: Any, settings: Any) -> dict[str, float]:

@@ -63,8 +63,11 @@ def adapter_of(path: str, params: Params) -> tuple[jax.Array, ...]:
     return (params[path + LORA_A], params[path + LORA_B]) if path + LORA_A in params else ()
 
 
-def add_adapter(weight: jax.Array, a: jax.Array, b: jax.Array, scale: float | None) -> jax.Array:
-    """The weight with its adapter added, in float32."""
+def with_adapter(weight: jax.Array, adapter: Sequence[jax.Array], scale: float | None) -> jax.Array:
+    """The weight with its adapter added in float32, if it has one."""
+    if not adapter or scale is None:
+        return weight
+    a, b = adapter
     return weight + scale * jnp.tensordot(a, b, 1, precision=jax.lax.Precision.HIGHEST)
 
 
@@ -73,6 +76,6 @@ def merged(params: Params, scale: float | None) -> Iterator[tuple[str, jax.Array
     for path, weight in params.items():
         adapter = adapter_of(path, params)
         if adapter:  # waiting keeps a single float32 tensor alive at a time
-            yield path, jax.jit(add_adapter, out_shardings=weight.sharding)(weight, *adapter, scale).block_until_ready()
+            yield path, jax.jit(with_adapter, out_shardings=weight.sharding)(weight, adapter, scale).block_until_ready()
         elif not is_adapter(path):
             yield path, weight

@@ -14,7 +14,7 @@ from typing import Literal
 from tpu_grpo.config.schema import Config
 from tpu_grpo.errors import InputError, RunError, memory_explained
 from tpu_grpo.protocols import Fields
-from tpu_grpo.system import redaction, terminal
+from tpu_grpo.system import redaction, terminal, watchdog
 
 CHECKS = (
     "devices",
@@ -61,7 +61,7 @@ class Findings:
         check = self.checks[name] = Check("failed", "It was interrupted.")
         start = time.monotonic()
         try:
-            with memory_explained():
+            with memory_explained(), terminal.slow_phase(f"Checking: {name}"):
                 yield check
         except Exception as error:
             self._wrong_input |= isinstance(error, InputError)
@@ -70,6 +70,7 @@ class Findings:
             check.traceback = traceback.format_exc()
         else:
             check.status = "passed"
+        watchdog.progress()
         check.seconds = time.monotonic() - start
         self._show(name)
 

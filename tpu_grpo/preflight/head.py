@@ -25,11 +25,12 @@ class Heads:
     """Both heads on the engine's mesh, each as one program from a pass's logits to the tokens and their logprobs."""
 
     def __init__(self, mesh: Mesh, lanes: int, vocabulary: int) -> None:
-        """`lanes` is of all replicas together. The logits are random, and split as a model leaves them."""
+        """`lanes` is of all replicas together."""
         split = runner.logits_sharding(mesh)
         self._lanes, self._by_lanes = lanes, NamedSharding(mesh, PartitionSpec(split.spec[0]))
         shape = lanes, ceil_div(vocabulary, mesh.size) * mesh.size
-        self.logits = jax.jit(lambda: 3 * jax.random.normal(jax.random.key(0), shape), out_shardings=split)()
+        self.random_logits = jax.jit(lambda: 3 * jax.random.normal(jax.random.key(0), shape), out_shardings=split)
+        """Makes logits that are split as a model leaves them."""
 
         def cut(logits: jax.Array, metadata: TPUSupportedSamplingMetadata) -> tuple[jax.Array, jax.Array]:
             return sampling.sample(jax.random.key(0), mesh, logits, metadata, allow_distributed_sampling=False)
@@ -60,7 +61,8 @@ def check_head(check: Check, mesh: Mesh, lanes: int, vocabulary: int, temperatur
     """Raises RunError unless ours picks the same greedy tokens, and draws from the same distribution and says so."""
     with jax.set_mesh(mesh):
         heads = Heads(mesh, lanes, vocabulary)
-        logits, for_stock, for_ours = heads.logits, heads.for_stock(temperature), heads.for_ours(temperature)
+        logits = heads.random_logits()
+        for_stock, for_ours = heads.for_stock(temperature), heads.for_ours(temperature)
         greedy = heads.ours(logits, heads.for_ours(0))[0], heads.stock(logits, heads.for_stock(0))[0]
         draws = [heads.ours(logits, heads.for_ours(temperature, draw)) for draw in range(ceil_div(_DRAWS, lanes))]
         tokens = np.stack([np.asarray(tokens) for tokens, _ in draws], axis=1)

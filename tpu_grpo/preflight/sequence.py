@@ -15,14 +15,14 @@ from tpu_grpo.preflight.findings import CHECKS, Findings
 from tpu_grpo.runs import storage
 from tpu_grpo.runs.dashboards import require_wandb
 from tpu_grpo.runs.folder import RunFolder
-from tpu_grpo.system import hosts, terminal
+from tpu_grpo.system import hosts, terminal, watchdog
 from tpu_grpo.trainer.grpo_trainer import prepare_host, with_length
 from tpu_grpo.trainer.loading import Inputs, load_inputs
 
 
 def run_checks(config: Config, findings: Findings) -> None:
     """Runs every check that the failures before it leave possible."""
-    with contextlib.ExitStack() as stack:
+    with watchdog.watching(config.run.stall_timeout), contextlib.ExitStack() as stack:
         inputs = _check_the_host(config, findings, stack)
         if inputs:
             _check_the_devices(inputs, findings, stack)
@@ -42,7 +42,8 @@ def _check_the_host(config: Config, findings: Findings, stack: contextlib.ExitSt
     if findings.failed:
         return None
     with findings.checking("run folder") as check:
-        hosts.on_leader(lambda: storage.check_writable(storage.locate(config.run.dir)))
+        place = storage.locate(config.run.dir)
+        hosts.on_leader(lambda: storage.check_writable(place))
         check.summary = f"A file can be written, read, listed and deleted at {config.run.dir}."
     with findings.checking("inputs") as check:
         require_wandb(config)

@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -23,9 +24,8 @@ def departure(source: Mesh, shape: Sequence[int], target: NamedSharding) -> Name
 
     On the same chips in the same order, that is `target` itself. Otherwise it is a split that both sides can hold.
     """
-    if list(source.devices.flat) == list(target.mesh.devices.flat):
-        return target
-    return _in_transit(source, shape, target.mesh)
+    there = cast(Mesh, target.mesh)
+    return target if list(source.devices.flat) == list(there.devices.flat) else _in_transit(source, shape, there)
 
 
 def move(x: jax.Array, target: NamedSharding) -> jax.Array:
@@ -35,7 +35,7 @@ def move(x: jax.Array, target: NamedSharding) -> jax.Array:
     x = _rearranged(x, leaving)
     if leaving is target:
         return x
-    return _rearranged(jax.device_put(x, _in_transit(target.mesh, x.shape, source)), target)
+    return _rearranged(jax.device_put(x, _in_transit(cast(Mesh, target.mesh), x.shape, source)), target)
 
 
 def pinned(x: jax.Array, sharding: Sharding) -> jax.Array:

@@ -15,7 +15,7 @@ from tpu_grpo.models import sharding
 from tpu_grpo.models.decoder import Params, flatten
 from tpu_grpo.records import Group, Trajectory
 from tpu_grpo.rollout.grammar import Grammar
-from tpu_grpo.system import terminal
+from tpu_grpo.system import terminal, watchdog
 from tpu_grpo.update.advantages import group_advantages, standardised_totals
 from tpu_grpo.update.gap import GAP_LIMITS, CorruptSamples, check_gap, named, without
 from tpu_grpo.update.losses import chosen_averaging, chosen_scale
@@ -184,6 +184,7 @@ class Updater:
             total, output = self._programs.accumulate(total, weights, packs, terms, np.bool_(first))
             # One micro-batch runs while the next is queued. A longer queue would delay a stop signal.
             jax.block_until_ready(outputs[-1:])
+            watchdog.progress()
             outputs.append(output)
         outputs = jax.device_get(outputs)
         del weights  # `finish` needs the room
@@ -213,6 +214,7 @@ class Updater:
             terms = sharding.put_batch(Terms(zeros, zeros, zeros, ref_logp), self._mesh)
             weights, total = working_weights(self._scorer, self._weights), self._programs.zeros()
             jax.block_until_ready(self._programs.accumulate(total, weights, self._put(packs, []), terms, np.True_))
+            watchdog.progress()
 
     @property
     def _weights(self) -> Params:
@@ -240,6 +242,7 @@ class Updater:
         for packs in packed:
             output = self._programs.logprobs(weights, self._put(packs, episodes))
             jax.block_until_ready(outputs[-1:])  # a queue of one, as in `gradient`
+            watchdog.progress()
             outputs.append(output)
         return jax.device_get(outputs)
 

@@ -59,8 +59,7 @@ def program(conversion: Conversion) -> jax.stages.Wrapped:
     name, destination = conversion.name, conversion.destination
 
     def convert_weight(weight: jax.Array, adapter: tuple[jax.Array, ...]) -> tuple[list[jax.Array], list[jax.Array]]:
-        if adapter:
-            weight = lora.add_adapter(weight, *adapter, scale=conversion.lora_scale)
+        weight = lora.with_adapter(weight, adapter, conversion.lora_scale)
         weight = transfer.pinned(weight.astype(conversion.dtype), conversion.source)
         arrays = []
         for x in [weight] if conversion.layer_axis is None else jnp.unstack(weight, axis=conversion.layer_axis):
