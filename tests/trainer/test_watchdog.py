@@ -9,7 +9,6 @@ import time
 
 import pytest
 
-from tests import support
 from tests.clock import PATIENCE, Clock
 from tpu_grpo import GRPOTrainer
 from tpu_grpo.config.loading import load_config
@@ -105,7 +104,7 @@ class Env:
 """
 
 
-@pytest.mark.parametrize("played", [support.slow(False, id="long samples"), pytest.param(True, id="slow episodes")])
+@pytest.mark.parametrize("played", [False, True], ids=["long samples", "slow episodes"])
 def test_a_slow_run_that_moves_is_left_alone_until_it_hangs(wait, capsys, monkeypatch, tmp_path, played):
     """Its sampling, a reward, a retry and a turn each take longer than the limit."""
     advance, advances, calls = JaxStream._advance, [], []
