@@ -170,11 +170,12 @@ with signals.owning_the_process(), watchdog.watching(%s):
 @contextlib.contextmanager
 def command(work, seconds=0.2, before=""):
     words = [sys.executable, "-c", COMMAND % (before, seconds, work)]
-    with subprocess.Popen(words, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True, process_group=0) as process:
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, process_group=0) as process:
         try:
             yield process
         finally:
-            process.kill()
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # all have ended
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def test_a_hang_that_holds_the_gil_while_the_output_is_redirected():
@@ -188,7 +189,7 @@ def test_a_hang_that_holds_the_gil_while_the_output_is_redirected():
 def test_a_forked_child_is_not_watched_and_can_exit():
     work = "os.fork() or sys.exit(signal.getsignal(signal.SIGTSTP) != signal.SIG_DFL); sys.exit(os.wait()[1] != 0)"
     with command(work, seconds=PATIENCE / 2) as process:
-        assert process.wait(PATIENCE) == 0, process.stderr.read()
+        assert process.wait(PATIENCE) == 0
 
 
 def test_the_time_after_ctrl_z_does_not_count(tmp_path):
@@ -201,4 +202,4 @@ def test_the_time_after_ctrl_z_does_not_count(tmp_path):
         clock.write_text("1 byte is 1 second")
         time.sleep(1.6)
         process.send_signal(signal.SIGCONT)
-        assert process.wait(PATIENCE) == 0, process.stderr.read()
+        assert process.wait(PATIENCE) == 0
