@@ -15,7 +15,7 @@ from tpu_grpo.preflight.findings import CHECKS, Findings
 from tpu_grpo.runs import storage
 from tpu_grpo.runs.dashboards import require_wandb
 from tpu_grpo.runs.folder import RunFolder
-from tpu_grpo.system import hosts, terminal, watchdog
+from tpu_grpo.system import hardware, hosts, terminal, watchdog
 from tpu_grpo.trainer.grpo_trainer import prepare_host, with_length
 from tpu_grpo.trainer.loading import Inputs, load_inputs
 
@@ -37,6 +37,7 @@ def _check_the_host(config: Config, findings: Findings, stack: contextlib.ExitSt
         prepare_host(config)
         count, kind = jax.device_count(), jax.devices()[0].device_kind
         findings.devices = {"kind": kind, "count": count, "hosts": jax.process_count()}
+        hardware.refuse_ironwood(kind)
         config.device_split(count)
         check.summary = f"{count} x {kind}."
     if findings.failed:

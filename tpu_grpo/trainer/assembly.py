@@ -154,6 +154,7 @@ def base_weights(model: LoadedModel) -> Params:
 
 def meshes(config: Config, devices: Sequence[jax.Device]) -> tuple[Mesh, Mesh]:
     """The actor's and the sampler's."""
+    hardware.refuse_ironwood(devices[0].device_kind)
     actor, sampler = config.device_split(len(devices))
     actor_mesh = sharding.make_mesh(devices[:actor], config.mesh.tp)
     sampler_mesh = sharding.make_mesh(devices[-sampler:], config.sampler_tp)

@@ -37,6 +37,7 @@ _NO_UPDATE = PackSettings(tokens=PACK_MULTIPLE, remat=False)  # an export comput
 def write_export(config: Config, folder: RunFolder, out: str, step: int | None, dtype: str) -> int:
     """Writes the folder `out` whole or not at all, and returns the step that it exported."""
     target = storage.locate(out)
+    storage.check_writable(target.parent if storage.is_local(target) and not target.is_dir() else target)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists and is not an empty folder. Choose another, so that nothing is replaced.")
     architecture, tokenizer = configured_model(config)

@@ -156,7 +156,7 @@ class GRPOTrainer:
 
             progress = checkpoints.restored
             if resumes:
-                parts.cluster.sync_weights()
+                parts.cluster.sync_for_certain()
             if progress.step:
                 terminal.say(f"Resuming after step {progress.step}.")
             folder.continue_with(config, progress.step)
@@ -200,7 +200,7 @@ class GRPOTrainer:
             with terminal.slow_phase("Restoring the checkpoint"), watchdog.transferring(_size(params)):
                 step, weights = restore_weights(folder, step, params, base_weights(parts.model))
             parts.updater.state = weights, opt_state
-            parts.cluster.sync_weights()
+            parts.cluster.sync_for_certain()
             after = evaluator.evaluate(step)
         conclusion = verdict(before, after)
         terminal.say(f"{after.describe()}\n{conclusion}")

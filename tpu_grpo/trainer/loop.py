@@ -44,15 +44,14 @@ def run_steps(
             watch, seed = Stopwatch(), (config.run.seed, _TRAINING, step)
             parts.rewards.at_step(step - 1, config.train.steps)
             drawn = draw_groups(config, stream, parts.collector, parts.rewards, seed, watch)
-            groups = drawn.to_train
             parts.cluster.release_rollout_for_training()
             with watch("update"):
-                advantages = parts.updater.advantages(groups) * drawn.kept_any
-                batch = parts.updater.pack(groups, advantages, seed)
-                metrics = parts.updater.update(batch, before_apply=supervisor.commit_to_step, step=step)
+                metrics = parts.updater.learn(
+                    drawn.to_train, seed, step=step, rewarded=drawn.kept_any, before_apply=supervisor.commit_to_step
+                )
             with supervisor.finishing(step):
                 with watch("sync"):
-                    parts.cluster.sync_weights()
+                    parts.cluster.sync_for_certain()
                 measured = metrics | watch.metrics() | drawn.metrics
                 samples = list(sample_records(step, drawn.groups))
                 logged = monitor.stepped(step, group_metrics(drawn.groups), measured, samples)
