@@ -62,3 +62,11 @@ def test_a_faulty_sync_stops_a_run_whose_steps_are_too_small_for_the_gap_to_show
     )
     assert "The weight sync failed" in result.stderr and message in result.stderr
     assert support.steps_logged(tmp_path / "run") == 0
+
+
+@pytest.mark.slow
+def test_a_run_drops_one_corrupt_sample_in_fifty(tmp_path):
+    (tmp_path / "spread.py").write_text("def f(completions): return [sum(map(ord, text)) for text in completions]")
+    settings = f"train.steps=4 train.prompts_per_step=8 rollout.regex=[a-f]{{6,7}} rewards={tmp_path}/spread.py:f"
+    forked.run("train", *ON_VLLM, *settings.split(), f"run.dir={tmp_path}/run", fault=faults.corrupt_samples)
+    assert [line["samples/corrupt"] for line in support.records(tmp_path / "run/metrics.jsonl")] == [1, 1, 1, 2]

@@ -6,6 +6,7 @@ import jax
 import pytest
 
 from tests import faults
+from tests.runs import bucket_server
 from tpu_grpo import cli
 from tpu_grpo.preflight.findings import CHECKS
 from tpu_grpo.rollout.jax.rollout import JaxRollout
@@ -106,11 +107,13 @@ def test_a_planted_fault_fails_its_check(capsys, monkeypatch, fault, failed, mes
     assert f"Error: Preflight failed at: {', '.join(failed)}." in errors
 
 
-def test_a_folder_that_cannot_be_written_is_wrong_input_and_the_other_checks_still_run(tmp_path, capsys, monkeypatch):
-    (tmp_path / "file").touch()
+def test_a_bucket_that_refuses_is_wrong_input_and_the_other_checks_still_run(capsys, monkeypatch):
     faults.attention_is_off(monkeypatch.setattr, values=float("nan"))
     monkeypatch.setattr("tpu_grpo.trainer.assembly.build_parts", lambda inputs: 1 / 0)
-    status, found, _ = preflight(capsys, "run.dir=file/run", "train.schedule=linear", "train.row_tokens=256")
+    with bucket_server.serving(monkeypatch) as bucket:
+        bucket.fault = lambda action, key: bucket_server.error(403)
+        status, found, errors = preflight(capsys, f"run.dir=gs://{bucket_server.NAME}/run", "train.schedule=linear")
+    assert f"bucket gs://{bucket_server.NAME} refused" in errors and "--service-account" in errors
     assert (status, with_status(found, "failed")) == (2, ["run folder", "attention", "start"])
     assert found["checks"]["attention"]["figures"]["output_error"] == "Infinity"
     assert "ZeroDivisionError" in found["checks"]["start"]["traceback"]

@@ -14,9 +14,9 @@ def by_its_letters(completions):
 @pytest.mark.parametrize(
     ("dtype", "nats", "more"),
     [
-        ("float32", 0.4, {}),
+        support.slow("float32", 0.4, {}),
         ("bfloat16", 0.4, {"rollout.regex": "[a-f]{6,7}"}),  # in fewer tokens, rounding could come to as much
-        ("bfloat16", 1.0, {"train.minibatches": 2}),
+        support.slow("bfloat16", 1.0, {"train.minibatches": 2}),
     ],
 )
 def test_none_of_them_is_trained_on_and_the_run_goes_on(tmp_path, monkeypatch, capsys, dtype, nats, more):

@@ -14,7 +14,6 @@ from tpu_grpo.config.schema import Config
 from tpu_grpo.preflight.findings import CHECKS, Findings
 from tpu_grpo.runs import storage
 from tpu_grpo.runs.dashboards import require_wandb
-from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.system import hardware, hosts, terminal, watchdog
 from tpu_grpo.trainer.grpo_trainer import prepare_host, with_length
 from tpu_grpo.trainer.loading import Inputs, load_inputs
@@ -50,10 +49,7 @@ def _check_the_host(config: Config, findings: Findings, stack: contextlib.ExitSt
         require_wandb(config)
         inputs = stack.enter_context(contextlib.closing(hosts.on_each(lambda: load_inputs(config))))
         check.summary = f"{len(inputs.tasks):,} tasks for {config.model.name}."
-        # Two steps need no decay, and without one the run's length does not depend on what its folder holds.
-        undecayed = config.model_copy(update={"train": config.train.model_copy(update={"schedule": "constant"})})
-        folder = RunFolder(config.run.dir, leader=False)
-        return dataclasses.replace(inputs, config=with_length(undecayed, len(inputs.tasks), folder))
+        return dataclasses.replace(inputs, config=with_length(config, len(inputs.tasks), None))
     return None
 
 

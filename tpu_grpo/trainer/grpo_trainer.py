@@ -225,14 +225,14 @@ def prepare_host(config: Config) -> None:
         terminal.console.quiet = devices.join_slice() > 0
 
 
-def with_length(config: Config, num_tasks: int, folder: RunFolder) -> Config:
+def with_length(config: Config, num_tasks: int, folder: RunFolder | None) -> Config:
     """The config with its epochs as steps, and with its schedule's horizon, which a resumed run keeps."""
     train = config.train
     steps, horizon = train.steps, train.schedule_steps
     if train.epochs:  # as a fraction, since 1.1 * 100 is above 110 in floating point
         steps = math.ceil(Fraction(str(train.epochs)) * num_tasks / train.prompts_per_step)
     if train.schedule != "constant":
-        if not horizon and folder.holds_run() and folder.has_checkpoints():
+        if not horizon and folder and folder.holds_run() and folder.has_checkpoints():
             horizon = folder.config().train.schedule_steps
         horizon = horizon or steps
         if steps > horizon:

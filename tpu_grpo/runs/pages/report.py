@@ -31,6 +31,8 @@ def write_report(folder: RunFolder) -> epath.Path:
     recent = run.metrics[-_RECENT_STEPS:]
     averages = {key: mean([line.get(key) for line in recent]) for line in recent for key in line}
     solved, stalled = _idle_steps(run)
+    corrupt = {"samples/corrupt": sum(line.get("samples/corrupt") or 0 for line in run.metrics)}  # at any step
+    findings = diagnose(averages | corrupt)
     page = render(
         "report.html",
         run.name,
@@ -42,7 +44,7 @@ def write_report(folder: RunFolder) -> epath.Path:
         recent=len(recent),
         solved=solved,
         stalled=stalled,
-        warnings=[text for kind, text in diagnose(averages).items() if recent and not (solved and kind == "equal")],
+        warnings=[text for kind, text in findings.items() if recent and not (solved and kind == "equal")],
         evaluations=run.evaluations,
         verdict=verdict(run.evaluations[0], run.evaluations[-1], run.weights) if len(run.evaluations) > 1 else None,
         groups=_groups(folder.samples.read(), [line["step"] for line in run.metrics]),
