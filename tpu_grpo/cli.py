@@ -50,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as stop:
         if arguments.command == "train":
             terminal.say("Stopped. The same command resumes from the last checkpoint.")
+        elif arguments.command == "preflight":  # whose standard output may be its JSON
+            terminal.fail("Preflight was stopped before its end.")
         else:
             terminal.say("Stopped.")
         return getattr(stop, "exit_status", 130)

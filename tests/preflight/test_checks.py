@@ -66,7 +66,7 @@ def test_on_a_v5e_the_share_of_its_peak_and_its_memory_are_given(monkeypatch):
         device_kind = "TPU v5 lite"
 
         def memory_stats(self):
-            return {"peak_bytes_in_use": 3 << 30}
+            return {"peak_bytes_in_use": 3 << 30, "peak_bytes_reserved": 2 << 30}
 
     monkeypatch.setattr(jax, "devices", lambda: [Chip()] * 8)
     monkeypatch.setattr(jax, "local_devices", jax.devices)
@@ -75,5 +75,6 @@ def test_on_a_v5e_the_share_of_its_peak_and_its_memory_are_given(monkeypatch):
     step = dict.fromkeys(["time/sample", "time/sync", "time/step", "sampler/iterations", "tokens/sampled"], 1)
     step |= {"tokens/fill": 0.5, "tokens/computed": 1e9, "logprob_gap/tokens": 1e8}
     step["time/update"] = speed.useful_flops(config, architecture, step) / (4 * 197e12) / 0.25
-    text = speed.describe(speed.measure(config, architecture, step), made_up_rewards=False)
-    assert "share of its peak: 25.0%" in text and "3.00 GiB; plan's figure: 0.0" in text
+    text = speed.describe(speed.measure(config, architecture, step, speed.memory_counts()), made_up_rewards=False)
+    assert "share of its peak: 25.0%" in text
+    assert "at most 5.00 GiB; of arrays alone: 3.00 GiB; plan's figure: 0.0" in text

@@ -1,11 +1,15 @@
 """The whole command. test_on_vllm.py runs it on vLLM."""
 
 import json
+import shutil
+import signal
+import subprocess
+from pathlib import Path
 
 import jax
 import pytest
 
-from tests import faults
+from tests import faults, support
 from tests.runs import bucket_server
 from tpu_grpo import cli
 from tpu_grpo.preflight.findings import CHECKS
@@ -40,7 +44,7 @@ def test_it_passes_on_the_jax_sampler_says_what_it_measured_and_leaves_only_its_
     found = json.loads(text)
     assert found["passed"] and set(found["checks"]) == set(CHECKS)
     assert with_status(found, "skipped") == ["sampling head"]
-    assert found["devices"] == {"kind": "cpu", "count": 8, "hosts": 1}
+    assert found["devices"] == {"kind": "cpu", "count": 8, "hosts": 1, "memory": []}
     assert (found["versions"]["jax"], found["config"]["model"]["name"]) == (jax.__version__, "toy")
     step, measured = found["checks"]["gap"]["figures"], found["measured"]
     assert step["updated"] == 1 and step["logprob_gap/max"] < 1e-4
@@ -67,14 +71,21 @@ def compiles_in_every_step(setattr):
     setattr(Updater, "update", with_a_new_program)
 
 
-def gradient_overflows(setattr):
-    gradient = Updater.gradient
+def gradient_times(factor):
+    def plant(setattr):
+        gradient = Updater.gradient
 
-    def overflowing(*arguments, **options):
-        found, metrics = gradient(*arguments, **options)
-        return jax.tree.map(lambda x: x / 0, found), metrics
+        def scaled(*arguments, **options):
+            found, metrics = gradient(*arguments, **options)
+            return jax.tree.map(lambda x: x * factor, found), metrics
 
-    setattr(Updater, "gradient", overflowing)
+        setattr(Updater, "gradient", scaled)
+
+    return plant
+
+
+def nothing_is_scored(setattr):
+    setattr("tpu_grpo.rewards.results.as_reward", lambda *_: None)
 
 
 def stale_after_an_update(setattr):
@@ -93,8 +104,10 @@ def stale_after_an_update(setattr):
         (faults.skipped_sync, ["update and sync"], "the sampler took no weights"),
         (stale_after_an_update, ["gap"], "disagree by"),
         (another_temperature, ["equal prompts", "update and sync"], "In groups of equal prompts"),
-        (faults.corrupt_samples, ["equal prompts", "update and sync"], "disagree on sample"),
-        (gradient_overflows, ["update and sync"], "the gradient's norm is nan"),
+        (faults.corrupt_samples, ["equal prompts", "update and sync"], "disagree on 2 of 128 samples"),
+        (gradient_times(float("nan")), ["update and sync"], "the gradient's norm is nan"),
+        support.slow(gradient_times(0), ["update and sync"], "The gradient's norm is 0"),
+        (nothing_is_scored, ["gap"], "No sample got a reward"),
         (compiles_in_every_step, ["compilation"], "The second step compiled jit(<lambda>)"),
     ],
 )
@@ -128,3 +141,46 @@ def test_wrong_input_is_refused_before_a_model_loads(capsys, monkeypatch, words,
     monkeypatch.delattr("tpu_grpo.trainer.assembly.build_parts")
     assert cli.main(["preflight", *words]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run.dir=taken"], "a run would replace its config.yaml"),
+        (["run.dir=other"], "holds a different run"),
+        (["eval.path=long.jsonl"], "Every evaluation prompt is longer"),
+    ],
+)
+def test_so_is_what_would_stop_the_run_at_its_start(tmp_path, capsys, monkeypatch, words, message):
+    shutil.copytree(Path(__file__).parents[1] / "runs/format-1/run", tmp_path / "other")
+    (tmp_path / "taken").mkdir()
+    (tmp_path / "taken/config.yaml").touch()
+    (tmp_path / "long.jsonl").write_text(json.dumps({"prompt": "a1=" * 9, "answer": "a"}))
+    monkeypatch.delattr("tpu_grpo.trainer.assembly.build_parts")
+    status, found, errors = preflight(capsys, *words)
+    assert (status, with_status(found, "failed")) == (2, ["inputs"])
+    assert message in errors
+
+
+@pytest.mark.slow
+def test_a_learning_rate_of_0_fails_and_a_reward_may_rely_on_the_grammar(tmp_path, capsys):
+    (tmp_path / "r.py").write_text("def f(completions): return [ord(text[69]) for text in completions]")
+    words = ["rewards=r.py:f", "rollout.regex=[a-c]{70}", "rollout.max_completion_tokens=96", "train.learning_rate=0"]
+    status, found, _ = preflight(capsys, *words)
+    assert (status, with_status(found, "failed")) == (1, ["update and sync"])
+    assert "and the learning rate 0." in found["checks"]["update and sync"]["summary"]
+
+
+@pytest.mark.parametrize("target", ["-", "found.json"])
+def test_the_json_outlasts_a_sigterm_and_no_other_output_mixes_with_it(tmp_path, capfd, monkeypatch, target):
+    def stopped(*_):
+        subprocess.run(["echo", "from a child"], check=True)
+        if target != "-":  # as it would be found after a crash here
+            assert with_status(json.loads(Path(target).read_text()), "passed") == ["devices", "run folder", "inputs"]
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("tpu_grpo.preflight.attention.check_attention", stopped)
+    assert cli.main(["preflight", "--json", target]) == 143
+    printed = capfd.readouterr().out
+    found = json.loads(printed if target == "-" else Path(target).read_text())
+    assert (found["passed"], found["checks"]["attention"]["summary"]) == (False, "It was interrupted.")

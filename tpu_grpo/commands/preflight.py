@@ -2,11 +2,11 @@
 
 import argparse
 import contextlib
-import sys
 
 from tpu_grpo.commands import config_words
 from tpu_grpo.errors import InputError
-from tpu_grpo.system import terminal
+from tpu_grpo.system import quiet, terminal
+from tpu_grpo.system.signals import StopSignals
 
 SUMMARY = "Check the kernels, the sampler, the sync and the run folder on these devices, and measure a step."
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """Prints each check as it ends, and fails unless all pass. The JSON is written however it ends."""
+    """Prints each check as it ends, and fails unless all pass."""
     config, target = config_words.read(arguments.words), arguments.json
     from tpu_grpo.preflight.findings import Findings
     from tpu_grpo.preflight.sequence import run_checks
@@ -29,17 +29,20 @@ def run(arguments: argparse.Namespace) -> None:
         storage.check_writable(path.parent)
         if path.is_dir():
             raise InputError(f"--json needs a file's name, and {path} is a folder.")
-    findings = Findings(config)
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+    def save() -> None:
+        """After each check, since a hang or a crash in the next would leave no chance."""
+        if path and not terminal.console.quiet:  # of several hosts, the leader writes
+            storage.write_whole(path, findings.as_json() + "\n")
+
+    findings = Findings(config, after_each=save)
     try:
-        with contextlib.redirect_stdout(sys.stderr) if target == "-" else contextlib.nullcontext():
+        with StopSignals(), quiet.output_to_errors() if target == "-" else contextlib.nullcontext():
             run_checks(config, findings)
             findings.raise_if_failed()
             terminal.say("All is well.")
     finally:
-        if terminal.console.quiet:  # one of several hosts, whose leader writes
-            pass
-        elif path:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            storage.write_whole(path, findings.as_json() + "\n")
-        elif target:
+        save()
+        if target == "-" and not terminal.console.quiet:
             print(findings.as_json(), flush=True)

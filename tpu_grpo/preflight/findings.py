@@ -8,7 +8,7 @@ import os
 import platform
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 from tpu_grpo.config.schema import Config
@@ -48,8 +48,8 @@ class Check:
 class Findings:
     """Collects the checks by name, in the order in which they ran."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, after_each: Callable[[], None]) -> None:
+        self._config, self._after_each = config, after_each
         self._wrong_input = False
         self.checks: dict[str, Check] = {}
         self.devices: Fields = {}
@@ -73,6 +73,7 @@ class Findings:
         watchdog.progress()
         check.seconds = time.monotonic() - start
         self._show(name)
+        self._after_each()
 
     def skip(self, name: str, reason: str) -> None:
         """Records a check that does not apply, or that an earlier failure has made impossible."""

@@ -13,14 +13,14 @@ from tpu_grpo.records import Episode, Group, Trajectory
 from tpu_grpo.rollout.requests import Request, Sampling
 from tpu_grpo.trainer.assembly import Parts
 from tpu_grpo.trainer.loading import Inputs
-from tpu_grpo.update.gap import check_gap
+from tpu_grpo.update.gap import corrupt_samples, named
 
 _PAGES, _REPLY_TOKENS = 4.5, 32
 _JAX_PAGE_TOKENS = 128  # it keeps no pages, and gets prompts of a like length
 
 
 def check_siblings(check: Check, inputs: Inputs, parts: Parts, replicas: int) -> None:
-    """Samples two groups for each replica, and raises RunError if the gap check would refuse any member."""
+    """Samples two groups for each replica, and raises RunError if any member is corrupt."""
     config, engine = inputs.config, parts.collector.engine
     size, paged = config.rl.num_generations, config.rollout.engine == "vllm"
     page = parts.cluster.rollout.runner.cache_config.block_size if paged else _JAX_PAGE_TOKENS
@@ -47,10 +47,13 @@ def check_siblings(check: Check, inputs: Inputs, parts: Parts, replicas: int) ->
     finally:
         parts.cluster.sync_weights()
     check.figures["gap_by_sample"] = [float(gaps[index].mean()) for index in range(len(episodes))]
-    try:
-        check_gap(gaps, groups, parts.updater.gap_limit)
-    except RunError as error:
-        raise RunError(f"In groups of equal prompts: {error}") from None
+    # Not the mean's limit: these few tokens follow an odd prompt, and their rounding errors exceed a step's.
+    corrupt = corrupt_samples(gaps, groups, parts.updater.gap_limit)
+    if corrupt:
+        raise RunError(
+            f"In groups of equal prompts, the sampler and the trainer disagree on {len(corrupt)} of {len(gaps)} "
+            f"samples: {named(list(corrupt.values()))}."
+        )
     shared = f", of which they share {(length - 1) // page} pages of {page}" if paged else ""
     check.summary = (
         f"{len(groups)} groups of {size} with prompts of {length} tokens{shared}. "

@@ -13,10 +13,11 @@ from tpu_grpo.update.memory import count_weights
 
 type Measured = dict[str, float | None]
 """None stands for what these devices cannot tell."""
+type Counts = list[dict[str, int]]
 
 
-def measure(config: Config, architecture: Architecture, step: Mapping[str, float]) -> Measured:
-    """The figures, from the step's metrics. Call it before anything else has used the devices' memory."""
+def measure(config: Config, architecture: Architecture, step: Mapping[str, float], memory: Counts) -> Measured:
+    """The figures, from the step's metrics and the `memory_counts` just after it."""
     kind = jax.devices()[0].device_kind
     actor_chips, _ = config.device_split(jax.device_count())
     flops = useful_flops(config, architecture, step) / step["time/update"] / actor_chips
@@ -29,7 +30,9 @@ def measure(config: Config, architecture: Architecture, step: Mapping[str, float
         "update_share_of_peak": flops / peak if peak else None,
         "sync_seconds": step["time/sync"],
         "step_seconds": step["time/step"],
-        "peak_hbm_bytes": _peak_bytes(),
+        "peak_array_bytes": max((chip["peak_bytes_in_use"] for chip in memory), default=None),
+        # A TPU counts its programs' temporaries apart. The two peaks need not have come at one time.
+        "peak_hbm_bytes": max((c["peak_bytes_in_use"] + c.get("peak_bytes_reserved", 0) for c in memory), default=None),
         "planned_hbm_bytes": _planned_bytes(config, architecture, kind),
         "steps": config.train.steps,
         "expected_hours": config.train.steps * step["time/step"] / 3600,
@@ -60,7 +63,8 @@ def describe(measured: Measured, made_up_rewards: bool) -> str:
         "the update's FLOPs": shown("update_flops_a_chip", "{:.3g} TFLOP/s a device; ", 1e12)
         + f"share of its peak: {shown('update_share_of_peak', '{:.1%}')}",
         "the sync": shown("sync_seconds", "{:.3g} s"),
-        "peak HBM a chip": shown("peak_hbm_bytes", "{:.2f} GiB", GIB)
+        "peak HBM a chip": shown("peak_hbm_bytes", "at most {:.2f} GiB", GIB)
+        + f"; of arrays alone: {shown('peak_array_bytes', '{:.2f} GiB', GIB)}"
         + f"; plan's figure: {shown('planned_hbm_bytes', '{:.2f} GiB', GIB)}",
         "the step": shown("step_seconds", "{:.3g} s"),
         "the run": shown("expected_hours", "{:.3g} hours for ") + shown("steps", "{:,.0f} such steps"),
@@ -73,10 +77,9 @@ def describe(measured: Measured, made_up_rewards: bool) -> str:
     return "\n".join(lines)
 
 
-def _peak_bytes() -> int | None:
-    """Of this host's fullest chip. A CPU keeps no count, and Pathways' proxy is not asked."""
-    counts = [] if devices.uses_pathways() else [device.memory_stats() for device in jax.local_devices()]
-    return max((each["peak_bytes_in_use"] for each in counts if each), default=None)
+def memory_counts() -> Counts:
+    """JAX's, for each chip of this host. A CPU keeps none, and Pathways' proxy is not asked."""
+    return [] if devices.uses_pathways() else list(filter(None, (each.memory_stats() for each in jax.local_devices())))
 
 
 def _planned_bytes(config: Config, architecture: Architecture, kind: str) -> int | None:

@@ -7,9 +7,12 @@ from collections.abc import Iterator, Sequence
 import jax
 
 from tpu_grpo.errors import RunError
+from tpu_grpo.models.decoder import flatten
 from tpu_grpo.preflight.findings import Check
 from tpu_grpo.records import ENVIRONMENT, Episode, Group
-from tpu_grpo.runs.metrics import group_metrics
+from tpu_grpo.runs.checkpoints import checksum
+from tpu_grpo.runs.metrics import diagnose, group_metrics
+from tpu_grpo.system import terminal
 from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.stream import TaskStream
@@ -34,19 +37,30 @@ class Steps:
         self.made_up_rewards = False
 
     def first(self, check: Check) -> None:
-        """A real update and its sync. Replies are cut short to save time, unless a player has to read them."""
+        """A real update and its sync. Replies are cut short to save time, unless a player or a grammar shapes them."""
         parts, rollout = self._parts, self._inputs.config.rollout
-        if not self._inputs.player:
+        if not (self._inputs.player or self._inputs.grammar):
             limit = min(rollout.max_completion_tokens, _FIRST_STEP_TOKENS)
             short = rollout.model_copy(update={"max_completion_tokens": limit})
             parts = dataclasses.replace(parts, collector=dataclasses.replace(parts.collector, rollout=short))
+        before = checksum(flatten(parts.updater.state[0]))
         self._take(check, 1, parts)
+        if not self.metrics["grad_norm"] or checksum(flatten(parts.updater.state[0])) == before:
+            raise RunError(
+                f"The update taught nothing, so the sync was not put to the test. The gradient's norm is "
+                f"{self.metrics['grad_norm']:g}, and the learning rate {self.metrics['learning_rate']:g}."
+            )
         check.summary = "The weights were updated, and the sampler holds the new ones."
 
     def second(self, check: Check) -> None:
         """A whole step, sampled from the weights that the first step made."""
         with _compilations() as self.compiled:
             self._take(check, 2, self._parts)
+        warnings = diagnose(dict(self.metrics))
+        if "unscored" in warnings:
+            raise RunError(warnings["unscored"])
+        for text in warnings.values():
+            terminal.warn(text)
         check.summary = (
             f"After that sync the gap in {self._inputs.config.model.dtype} is {self.metrics['logprob_gap/mean']:.1e} "
             f"nats a token, over {self.metrics['logprob_gap/tokens']:,} tokens; the limit is "

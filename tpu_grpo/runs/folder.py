@@ -46,8 +46,11 @@ class RunFolder:
 
     def has_trained(self) -> bool:
         """Whether a run has taken a step here. Until then, any other run may take the folder."""
-        logged = storage.read_lines(self._metrics_file, log_lines.MetricsLine)  # as any host sees it
-        return self.holds_run() and (any(logged) or self.has_checkpoints())
+        return self.holds_run() and (any(self.logged_metrics()) or self.has_checkpoints())
+
+    def logged_metrics(self) -> Iterator[Fields]:
+        """The lines of metrics.jsonl as any host sees them, and not only the leader."""
+        return storage.read_lines(self._metrics_file, log_lines.MetricsLine)
 
     def fingerprint(self, name: str) -> str | None:
         """One of the fingerprints with which the run was started, or None if no run has started here."""
@@ -127,19 +130,10 @@ def claim(config: Config, fingerprints: Mapping[str, str | None]) -> Iterator[Ru
     with storage.writing(path):
         path.mkdir(parents=True, exist_ok=True)
     with lock(path):
-        folder, identity, resumes = RunFolder(config.run.dir), _identity(config, fingerprints), False
-        if not folder.holds_run():
-            taken = [name for name in _RUN_FILES if (path / name).exists()]
-            if taken:
-                raise InputError(
-                    f"{path} is not a run folder, and a run would replace its {taken[0]}. Choose another run.dir."
-                )
-        elif folder.has_trained():
-            stored = folder.config()  # read under the lock, whatever was read before; it refuses a later format
-            _check_same(_stored_identity(folder.identity), identity, folder)
-            _refuse_if_only_logs_remain(folder, stored.train.steps)
-            resumes = True
-        if not resumes:  # a resumed run may yet be refused, and then must leave the folder as it was
+        folder = RunFolder(config.run.dir)  # read under the lock, whatever was read before
+        # A resumed run may yet be refused, and then must leave the folder as it was.
+        if not would_resume(folder, config, fingerprints):
+            identity = _identity(config, fingerprints)
             storage.write_whole(
                 folder.identity,
                 json.dumps(identity | {earlier_releases.RUN_ID: uuid.uuid4().hex[:16]}, indent=2) + "\n",
@@ -149,6 +143,22 @@ def claim(config: Config, fingerprints: Mapping[str, str | None]) -> Iterator[Ru
             yield folder
         finally:
             folder.flush()
+
+
+def would_resume(folder: RunFolder, config: Config, fingerprints: Mapping[str, str | None]) -> bool:
+    """Whether this config continues the folder's run, or else starts one. Raises InputError if it can do neither."""
+    if not folder.holds_run():
+        taken = [name for name in _RUN_FILES if (folder.path / name).exists()]
+        if taken:
+            raise InputError(
+                f"{folder.path} is not a run folder, and a run would replace its {taken[0]}. Choose another run.dir."
+            )
+    if not folder.has_trained():
+        return False
+    stored = folder.config()  # it refuses a later format
+    _check_same(_stored_identity(folder.identity), _identity(config, fingerprints), folder)
+    _refuse_if_only_logs_remain(folder, stored.train.steps)
+    return True
 
 
 _RUN_FILES = ("config.yaml", "metrics.jsonl", "samples.jsonl", "eval.jsonl", "checkpoints", "report.html")
@@ -189,7 +199,7 @@ def _refuse_if_only_logs_remain(folder: RunFolder, steps: int) -> None:
     """An unfinished run with no checkpoint starts again, as it must after an early pre-emption."""
     if folder.has_checkpoints() or not (folder.path / "report.html").exists():
         return
-    if any(record["step"] >= steps for record in folder.metrics.read()):
+    if any(record["step"] >= steps for record in folder.logged_metrics()):
         raise InputError(
             f"{folder.path} holds a finished run without its checkpoints, and starting again would replace its logs. "
             "Choose another run.dir, or delete that folder."

@@ -84,7 +84,14 @@ def _unless_loop_closed(report: "sys.UnraisableHookArgs") -> None:
 @contextlib.contextmanager
 def without_greeting() -> Iterator[None]:
     """Drops the standard output of one short call that is known to print nothing of use. Standard error still shows."""
-    with open(os.devnull, "wb") as nowhere, _redirected(1, nowhere.fileno()):
+    with open(os.devnull, "w") as nowhere, _redirected(1, nowhere.fileno()), contextlib.redirect_stdout(nowhere):
+        yield
+
+
+@contextlib.contextmanager
+def output_to_errors() -> Iterator[None]:
+    """Meanwhile standard output goes to standard error, also that of native code and of child processes."""
+    with _redirected(1, 2), contextlib.redirect_stdout(sys.stderr):
         yield
 
 

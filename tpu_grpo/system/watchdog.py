@@ -129,7 +129,7 @@ def _reason(seconds: float) -> str:
 def _end(seconds: float, errors: int) -> None:
     """Nothing is saved: the devices may be what hangs."""
     try:
-        text = f"\nError: {_reason(seconds)} The same command resumes from the last checkpoint.\n{_stacks()}"
+        text = f"\nError: {_reason(seconds)} A training run resumes from its last checkpoint.\n{_stacks()}"
         with open(errors, "w", errors="backslashreplace", closefd=False) as file:
             file.write(text)
     finally:

@@ -15,6 +15,9 @@ GAP_LIMITS = {"float32": 2e-3, "bfloat16": 0.08}
 
 _MOST_NAMED = 4
 
+type Gaps = Mapping[int, NDArray[np.floating]]
+"""Those of each computed episode's tokens, by its index in the step, group after group."""
+
 
 class Corrupt(NamedTuple):
     """A sample that the trainer's model would not have drawn so."""
@@ -48,8 +51,18 @@ def strain(gaps: NDArray[np.floating], limit: float) -> float:
     return float(worst_stretch / (6 * limit * (1 + math.log(len(gaps)))))
 
 
-def check_gap(gaps: Mapping[int, NDArray[np.floating]], groups: Sequence[Group], limit: float) -> dict[str, float]:
-    """The gap's metrics. `gaps` has those of each computed episode's tokens, by its index, group after group.
+def corrupt_samples(gaps: Gaps, groups: Sequence[Group], limit: float) -> dict[int, Corrupt]:
+    """Those whose gaps rounding does not explain, by their index."""
+    corrupt = {}
+    for index, found in sorted(gaps.items()):
+        if not strain(found, limit) <= 1:
+            group, member = divmod(index, len(groups[0].episodes))
+            corrupt[index] = Corrupt(group, member, groups[group].task.id, float(found.max()))
+    return corrupt
+
+
+def check_gap(gaps: Gaps, groups: Sequence[Group], limit: float) -> dict[str, float]:
+    """The gap's metrics, over all the tokens.
 
     Raises CorruptSamples if a few are corrupt. If many are, or the others' mean is above `limit`, the run must stop.
     """
@@ -59,13 +72,8 @@ def check_gap(gaps: Mapping[int, NDArray[np.floating]], groups: Sequence[Group],
         "logprob_gap/max": float(every.max()),
         "logprob_gap/tokens": every.size,
     }
-    corrupt, sound = [], []
-    for index, found in sorted(gaps.items()):
-        group, member = divmod(index, len(groups[0].episodes))
-        if strain(found, limit) <= 1:
-            sound.append(found)
-        else:
-            corrupt.append(Corrupt(group, member, groups[group].task.id, float(found.max())))
+    by_index = corrupt_samples(gaps, groups, limit)
+    corrupt, sound = list(by_index.values()), [found for index, found in gaps.items() if index not in by_index]
     if not sound or len(corrupt) > 1 + len(gaps) // 8 or np.concatenate(sound).mean() > limit:
         which = f" Of {len(gaps)} samples, {len(corrupt)} are far off: {named(corrupt)}." if corrupt else ""
         raise RunError(
