@@ -87,6 +87,12 @@ def test_training_on_the_real_engine_and_export(tmp_path):
         assert 1e-3 < np.abs(before[name] - after[name]).max() < 0.011, name
 
 
+@pytest.mark.slow
+def test_preflight_passes_without_our_attention(tmp_path):
+    result = forked.run("preflight", write_config(tmp_path, tied=False), "mesh.tp=2", devices=4)
+    assert "skipped attention" in result.stdout and result.stdout.endswith("All is well.\n")
+
+
 @pytest.mark.full
 def test_packed_logprobs_the_rollout_for_maxtexts_own_trainer_and_lowering_for_a_tpu(tmp_path):
     forked.run_script(tmp_path, Path(__file__).parent / "maxtext_checks.py", write_config(tmp_path, tied=True))

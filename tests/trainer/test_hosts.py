@@ -1,6 +1,7 @@
 """Two real processes of a few CPU devices each, on loopback."""
 
 import contextlib
+import json
 import signal
 import socket
 
@@ -128,3 +129,12 @@ def test_vllm_on_several_hosts_is_refused_without_pathways(tmp_path):
     place = {"JAX_COORDINATOR_ADDRESS": "127.0.0.1:1", "JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": "0"}
     result = support.run("train", "rollout.engine=vllm", f"run.dir={tmp_path}", status=2, **place)
     assert "need Pathways" in result.stderr
+
+
+@pytest.mark.slow
+def test_preflight_passes_on_two_processes_and_only_the_first_prints(tmp_path):
+    with two_hosts("preflight", f"run.dir={tmp_path}/run", "mesh.tp=2", "rollout.tp=1", "--json", "-") as hosts:
+        finish(hosts)
+        found = json.loads(hosts[0].stdout())
+        assert found["passed"] and found["devices"]["hosts"] == 2
+        assert not hosts[1].stdout()
