@@ -59,13 +59,20 @@ def checksum(x: jax.Array) -> UInt32[Array, ""]:
     return (bits * ((place ^ (place >> 15)) | 1)).sum(dtype=jnp.uint32)
 
 
+@jax.jit  # one program for all: dozens of collectives in flight can deadlock simulated CPU devices
+def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    """Each array's `checksum`."""
+    return {name: checksum(x) for name, x in arrays.items()}
+
+
 def prove(given: Mapping[str, jax.Array], held: Mapping[str, jax.Array]) -> None:
     """Raises RunError unless each array that the sampler holds has the checksum that was `given`, on every chip."""
     wrong = [name for name, x in held.items() if name not in given or x.is_deleted()]
     if held and not wrong:
         expected = _stacked([given[name] for name in held]).addressable_data(0)
         # Each chip's result covers its own replica's copy.
-        found = _stacked([checksum(x) for x in held.values()]).addressable_shards
+        sums = checksums(dict(held))
+        found = _stacked([sums[name] for name in held]).addressable_shards
         expected, *on_chips = jax.device_get([expected, *(shard.data for shard in found)])
         differs = (np.array(on_chips) != expected).any(axis=0)
         wrong = [name for name, is_wrong in zip(held, differs, strict=True) if is_wrong]

@@ -57,12 +57,13 @@ class JaxRollout(MaskedRollout, BaseRollout):
 
     def _take(self, arrays: Params) -> None:
         """Moves those that are on another mesh, one at a time, and proves that they arrived."""
-        given = {}
+        elsewhere = {path: x for path, x in arrays.items() if getattr(x.sharding, "mesh", None) != self._mesh}
+        self._params.update({path: x for path, x in arrays.items() if path not in elsewhere})
+        if not elsewhere:
+            return
         with jax.transfer_guard("allow"), jax.set_mesh(None):  # on CPU, Tunix's cluster forbids such transfers
-            for path, x in arrays.items():
-                if not (isinstance(x.sharding, NamedSharding) and x.sharding.mesh == self._mesh):
-                    given[path] = transfer.checksum(x)
-                    axes = sharding.fit(self._mesh, x.shape, getattr(x.sharding, "spec", ()))
-                    x = transfer.move(x, NamedSharding(self._mesh, axes))
-                self._params[path] = x
+            given = jax.block_until_ready(transfer.checksums(elsewhere))
+            for path, x in elsewhere.items():
+                axes = sharding.fit(self._mesh, x.shape, getattr(x.sharding, "spec", ()))
+                self._params[path] = transfer.move(x, NamedSharding(self._mesh, axes)).block_until_ready()
             transfer.prove(given, {path: self._params[path] for path in given})
