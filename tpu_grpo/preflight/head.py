@@ -63,13 +63,16 @@ def check_head(check: Check, mesh: Mesh, lanes: int, vocabulary: int, temperatur
         heads = Heads(mesh, lanes, vocabulary)
         logits = heads.random_logits()
         for_stock, for_ours = heads.for_stock(temperature), heads.for_ours(temperature)
-        greedy = heads.ours(logits, heads.for_ours(0))[0], heads.stock(logits, heads.for_stock(0))[0]
-        draws = [heads.ours(logits, heads.for_ours(temperature, draw)) for draw in range(ceil_div(_DRAWS, lanes))]
-        tokens = np.stack([np.asarray(tokens) for tokens, _ in draws], axis=1)
-        logprobs = np.stack([np.asarray(found.logprobs)[:, 0] for _, found in draws], axis=1)
+        # Each is fetched before the next starts: dozens of collectives in flight can deadlock simulated CPU devices.
+        our_greedy = np.asarray(heads.ours(logits, heads.for_ours(0))[0])
+        stock_greedy = np.asarray(jax.block_until_ready(heads.stock(logits, heads.for_stock(0)))[0])
+        batches = (heads.for_ours(temperature, draw) for draw in range(ceil_div(_DRAWS, lanes)))
+        draws = [jax.device_get(heads.ours(logits, batch)) for batch in batches]
+        tokens = np.stack([tokens for tokens, _ in draws], axis=1)
+        logprobs = np.stack([found.logprobs[:, 0] for _, found in draws], axis=1)
         error, deviations = map(float, _disagreement(heads.stock_distribution(logits, for_stock), tokens, logprobs))
         ours, stock = _seconds(heads.ours, logits, for_ours), _seconds(heads.stock, logits, for_stock)
-    other_greedy = int(np.count_nonzero(np.asarray(greedy[0]) != np.asarray(greedy[1])))
+    other_greedy = int(np.count_nonzero(our_greedy != stock_greedy))
     check.figures = {
         "lanes": lanes,
         "other_greedy_tokens": other_greedy,

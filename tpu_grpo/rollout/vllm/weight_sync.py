@@ -132,7 +132,7 @@ class WeightSync:
 
     def write(self, source: nnx.State) -> None:
         """Takes the place of Tunix's transfer. One tensor at a time replaces the engine's, which is freed first."""
-        params, arriving = flatten(source), None
+        params = flatten(source)
         variables = {".".join(map(str, path)): each for path, each in nnx.to_flat_state(self._runner.state)}
         for path in self._tied_heads:
             variables[path].get_value().delete()
@@ -143,9 +143,8 @@ class WeightSync:
             for path in target.paths:
                 variables[path].get_value().delete()
             arrays, checksums = program(self._conversion(name, weight))(weight, lora.adapter_of(name, params))
-            arrays = [transfer.move(x, target.sharding) for x in arrays]
-            jax.block_until_ready(arriving)  # a queue of one, since a queued program already holds its memory
-            arriving = arrays
+            # Nothing is queued, since a queued program already holds its memory.
+            arrays = [transfer.move(x, target.sharding).block_until_ready() for x in arrays]
             for path, x, number in zip(target.paths, arrays, checksums, strict=True):
                 variables[path].set_value(x)
                 self._given[path] = number
@@ -153,7 +152,6 @@ class WeightSync:
             (table,) = (path for path in self._given if "embed" in path)
             variables[head].set_value(variables[table].get_value())
             self._given[head] = self._given[table]
-        jax.block_until_ready(arriving)  # before the KV pool takes the room
 
     def prove(self) -> None:
         """Raises RunError unless the arrays that the engine's programs read are what `write` made."""
