@@ -9,7 +9,7 @@ from tpu_grpo.commands import config_words
 from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.system import quiet
 from tpu_grpo.trainer.grpo_trainer import prepare_host
-from tpu_grpo.trainer.loading import load_inputs
+from tpu_grpo.trainer.inputs.loading import load_inputs
 
 
 def main() -> None:

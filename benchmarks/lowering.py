@@ -27,7 +27,7 @@ from tpu_grpo.models import sharding
 from tpu_grpo.models.pieces import CHUNK_TOKENS, chunk_size
 from tpu_grpo.system import devices, quiet
 from tpu_grpo.system.hardware import GIB, Slice, find_slice
-from tpu_grpo.trainer.loading import configured_model
+from tpu_grpo.trainer.inputs.loading import configured_model
 
 
 class OnAChip(NamedTuple):

@@ -8,7 +8,7 @@ from tpu_grpo.config.loading import load_config
 from tpu_grpo.records import Episode, Group, Task, Trajectory
 from tpu_grpo.rollout.requests import Request, Sampling
 from tpu_grpo.trainer.assembly import build_parts
-from tpu_grpo.trainer.loading import load_inputs
+from tpu_grpo.trainer.inputs.loading import load_inputs
 
 
 def settings(folder: str, workload: Workload, engine: str, dtype: str) -> list[str]:

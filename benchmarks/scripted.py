@@ -25,7 +25,7 @@ from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.stream import TaskStream
 from tpu_grpo.trainer.assembly import build_parts, collector
-from tpu_grpo.trainer.loading import load_inputs
+from tpu_grpo.trainer.inputs.loading import load_inputs
 from tpu_grpo.trainer.loop import Drawn, draw_groups
 
 BATCH = 32

@@ -23,7 +23,7 @@ from tpu_grpo.models.pieces import CHUNK_TOKENS, SPLASH_BLOCK, chunk_size
 from tpu_grpo.models.sharding import ceil_div
 from tpu_grpo.records import Trajectory
 from tpu_grpo.system.hardware import GIB, find_slice
-from tpu_grpo.trainer.loading import configured_model
+from tpu_grpo.trainer.inputs.loading import configured_model
 from tpu_grpo.update.memory import PackSettings, choose_pack_settings
 from tpu_grpo.update.packing import pack_episodes
 

@@ -14,7 +14,7 @@ from tpu_grpo.config.loading import SHIPPED, load_config
 from tpu_grpo.deploy import compiler
 from tpu_grpo.system import extras, terminal
 from tpu_grpo.system.hardware import find_slice
-from tpu_grpo.trainer.loading import configured_model
+from tpu_grpo.trainer.inputs.loading import configured_model
 
 
 def plan(capsys, folder, config, *words, status=0):

@@ -27,7 +27,7 @@ from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs.metrics import group_metrics
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.tasks.stream import ReadyTask
-from tpu_grpo.trainer.loading import load_inputs
+from tpu_grpo.trainer.inputs.loading import load_inputs
 from tpu_grpo.update.packing import pack_episodes
 
 FORGETFUL = PLAIN.replace("m.content", "m.content.split('</think>')[-1]")

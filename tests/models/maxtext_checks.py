@@ -22,7 +22,7 @@ from tpu_grpo.records import Trajectory
 from tpu_grpo.rollout.tunix.padding import length_mask, pad_tokens
 from tpu_grpo.system.hardware import find_slice
 from tpu_grpo.trainer import assembly
-from tpu_grpo.trainer.loading import load_inputs
+from tpu_grpo.trainer.inputs.loading import load_inputs
 from tpu_grpo.update.packing import pack_episodes
 from tpu_grpo.update.programs import working_weights
 

@@ -17,7 +17,7 @@ from tpu_grpo import ShardedRLCluster, completion_logprobs, load_model
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.errors import InputError
 from tpu_grpo.trainer.assembly import load_actor
-from tpu_grpo.trainer.loading import configured_model
+from tpu_grpo.trainer.inputs.loading import configured_model
 from tpu_grpo.update.memory import PackSettings
 
 PROMPTS, COMPLETIONS = [list(range(3, 40))], [list(range(60, 80))]

@@ -15,7 +15,7 @@ from tpu_grpo.errors import RunError
 from tpu_grpo.preflight import attention, speed
 from tpu_grpo.preflight.findings import Check
 from tpu_grpo.system.hardware import find_slice
-from tpu_grpo.trainer.loading import configured_model
+from tpu_grpo.trainer.inputs.loading import configured_model
 
 REASONING = "v5e-8-qwen3-1.7b-reasoning"
 

@@ -17,7 +17,7 @@ from tpu_grpo.rewards.calling import RewardCaller, score_groups
 from tpu_grpo.rewards.full_marks import pass_reward
 from tpu_grpo.rewards.keywords import RewardFunction, RunState
 from tpu_grpo.tasks.prompts import PromptBuilder
-from tpu_grpo.trainer.task_split import with_answers
+from tpu_grpo.trainer.inputs.task_split import with_answers
 
 QUESTION = {"role": "user", "content": "q"}
 VERL = {"data_source": "sums", "reward_model": {"ground_truth": "5"}, "extra_info": {"index": 3}}

@@ -23,7 +23,7 @@ from tpu_grpo.rollout.requests import Request, Sampling
 from tpu_grpo.rollout.tunix.padding import length_mask, pad_tokens
 from tpu_grpo.system import devices, extras
 from tpu_grpo.trainer.assembly import collector, rollout_engine
-from tpu_grpo.trainer.loading import load_inputs
+from tpu_grpo.trainer.inputs.loading import load_inputs
 
 pytestmark = pytest.mark.full
 

@@ -23,7 +23,7 @@ from tpu_grpo.models.decoder import flatten
 from tpu_grpo.rollout.requests import Request, Sampling
 from tpu_grpo.system.hardware import find_slice
 from tpu_grpo.trainer import assembly
-from tpu_grpo.trainer.loading import configured_model
+from tpu_grpo.trainer.inputs.loading import configured_model
 from tpu_grpo.update.memory import count_weights
 
 pytestmark = pytest.mark.full

@@ -14,16 +14,16 @@ from tpu_grpo.errors import RunError
 from tpu_grpo.records import Episode, Group, Task, Trajectory
 from tpu_grpo.rewards.calling import RewardCaller, score_groups
 from tpu_grpo.rewards.keywords import RewardFunction, RunState
+from tpu_grpo.runs.evaluations.verdicts import verdict
 from tpu_grpo.runs.folder import claim
 from tpu_grpo.runs.metrics import group_metrics
 from tpu_grpo.runs.pages.report import write_report
-from tpu_grpo.runs.verdicts import verdict
 from tpu_grpo.tasks.history import TRUE_REWARD
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.trainer import assembly
 from tpu_grpo.trainer.dynamic_sampling import kept_groups
 from tpu_grpo.trainer.evaluation import Evaluator
-from tpu_grpo.trainer.loading import load_inputs
+from tpu_grpo.trainer.inputs.loading import load_inputs
 
 TASK = Task("0", [{"role": "user", "content": "q"}])
 CODE = """

@@ -13,7 +13,7 @@ from tpu_grpo.config.yaml_text import parse_yaml
 from tpu_grpo.errors import InputError
 from tpu_grpo.runs.checkpoints import DamagedCheckpoint, read_record
 from tpu_grpo.runs.folder import RunFolder, claim
-from tpu_grpo.trainer.loading import fingerprints, load_inputs
+from tpu_grpo.trainer.inputs.loading import fingerprints, load_inputs
 
 SETTINGS = ["train.prompts_per_step=4", "rl.num_iterations=2", "run.checkpoint_every=1", "run.keep_checkpoints=3"]
 FORMAT_1 = Path(__file__).parent / "format-1"

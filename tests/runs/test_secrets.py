@@ -17,7 +17,7 @@ from tpu_grpo.records import Task
 from tpu_grpo.runs.dashboards import Dashboards
 from tpu_grpo.runs.folder import RunFolder, claim
 from tpu_grpo.system import redaction, terminal
-from tpu_grpo.trainer.task_split import credentials_in_columns
+from tpu_grpo.trainer.inputs.task_split import credentials_in_columns
 
 TOKEN, KEY = "hf_madeUpForThisTest", "sk-made-up-0123456789"
 CODE = """
@@ -182,7 +182,7 @@ def test_a_stored_run_goes_on_with_its_own_credential_and_takes_no_new_one(tmp_p
     Path("mine.py").write_text(f"def f(completions, api_key): return [api_key == {KEY!r}] * len(completions)")
     config = load_config(None, ["rewards=mine.py:f", f"rewards.0.args.api_key={KEY}", "run.dir=run", "train.steps=1"])
     with monkeypatch.context() as as_released:
-        as_released.setattr("tpu_grpo.trainer.loading.written_credentials", lambda *_: None)
+        as_released.setattr("tpu_grpo.trainer.inputs.loading.written_credentials", lambda *_: None)
         GRPOTrainer(config).train()
     assert cli.main(["train", "run", "train.steps=2"]) == 0
     assert "Override it with ${env:NAME}" in capsys.readouterr().err

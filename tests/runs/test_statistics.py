@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tpu_grpo.runs.statistics import Evaluation
-from tpu_grpo.runs.verdicts import verdict, verdict_between
+from tpu_grpo.runs.evaluations.statistics import Evaluation
+from tpu_grpo.runs.evaluations.verdicts import verdict, verdict_between
 
 
 def evaluation(step, rewards, settings="same"):

@@ -16,8 +16,8 @@ from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.tasks.reading import read_tasks
 from tpu_grpo.tasks.stream import TaskPreparer, TaskStream
-from tpu_grpo.trainer.loading import load_inputs
-from tpu_grpo.trainer.task_split import usable_eval_tasks
+from tpu_grpo.trainer.inputs.loading import load_inputs
+from tpu_grpo.trainer.inputs.task_split import usable_eval_tasks
 
 
 def write(folder, *rows):

@@ -24,8 +24,8 @@ from tpu_grpo.rewards.full_marks import pass_reward
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.system.signals import StopSignals, owning_the_process
 from tpu_grpo.trainer import guest
-from tpu_grpo.trainer.arguments import read_arguments
 from tpu_grpo.trainer.grpo_trainer import with_length
+from tpu_grpo.trainer.inputs.arguments import read_arguments
 
 ROWS = [{"prompt": f"{letter}{count}=", "answer": letter * count} for letter in "abc" for count in (1, 2, 3, 4)]
 

@@ -16,7 +16,7 @@ from tpu_grpo.models.decoder import flatten
 from tpu_grpo.runs.checkpoints import restore_weights
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.trainer.assembly import base_weights, build_parts
-from tpu_grpo.trainer.loading import load_inputs
+from tpu_grpo.trainer.inputs.loading import load_inputs
 
 PROMPTS, COMPLETIONS = [[5, 6, 7], [9]], [[8, 9, 10, 2], [11, 12]]
 

@@ -15,10 +15,10 @@ from tpu_grpo.records import Task
 from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs.folder import claim, find_config
 from tpu_grpo.tasks.reading import read_tasks
-from tpu_grpo.trainer.cautions import warn_of_idle_settings
 from tpu_grpo.trainer.evaluation import settings_digest
-from tpu_grpo.trainer.loading import fingerprints, load_inputs
-from tpu_grpo.trainer.task_split import read_data
+from tpu_grpo.trainer.inputs.cautions import warn_of_idle_settings
+from tpu_grpo.trainer.inputs.loading import fingerprints, load_inputs
+from tpu_grpo.trainer.inputs.task_split import read_data
 
 REPEATED = Path(__file__).parent / "fixtures/repeated_rows.jsonl"  # 10 questions, 8 times each
 FORMAT_1 = Path(__file__).parents[1] / "runs/format-1"

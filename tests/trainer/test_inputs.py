@@ -9,8 +9,8 @@ from tpu_grpo.config.loading import load_config
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
 from tpu_grpo.runs.folder import claim
-from tpu_grpo.trainer.loading import fingerprints, load_inputs
-from tpu_grpo.trainer.task_split import fingerprint
+from tpu_grpo.trainer.inputs.loading import fingerprints, load_inputs
+from tpu_grpo.trainer.inputs.task_split import fingerprint
 
 
 def config_with(folder, row, *settings):

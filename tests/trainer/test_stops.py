@@ -9,7 +9,7 @@ from tests import support, tiny
 from tests.trainer.test_export import trained
 from tpu_grpo import cli
 from tpu_grpo.config.loading import load_config
-from tpu_grpo.trainer.loading import load_inputs
+from tpu_grpo.trainer.inputs.loading import load_inputs
 
 TURNS = (
     "{% for m in messages %}{{ m.role }}:{{ m.content }}ENDING\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"

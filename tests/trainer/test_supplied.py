@@ -12,9 +12,9 @@ from tests import support
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
-from tpu_grpo.trainer.arguments import Supplied
-from tpu_grpo.trainer.loading import load_inputs
-from tpu_grpo.trainer.task_split import read_data
+from tpu_grpo.trainer.inputs.arguments import Supplied
+from tpu_grpo.trainer.inputs.loading import load_inputs
+from tpu_grpo.trainer.inputs.task_split import read_data
 
 ROWS = [{"id": n, "Question": f"{n}+1", "answer": [n + 1]} for n in range(6)]
 HELLO = [{"role": "user", "content": "hello"}]

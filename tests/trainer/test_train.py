@@ -12,7 +12,7 @@ from tpu_grpo.config.loading import load_config
 from tpu_grpo.runs.monitor import Monitor
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.trainer.assembly import base_weights, build_parts
-from tpu_grpo.trainer.loading import load_inputs
+from tpu_grpo.trainer.inputs.loading import load_inputs
 
 
 def test_the_quickstart_learns_and_leaves_a_run_folder(tmp_path):

@@ -9,14 +9,14 @@ from tpu_grpo.config.loading import load_config
 from tpu_grpo.episodes.collector import Collector
 from tpu_grpo.records import Task
 from tpu_grpo.rewards.calling import RewardCaller
+from tpu_grpo.runs.evaluations.statistics import Evaluation
 from tpu_grpo.runs.log_lines import EvaluationLine
 from tpu_grpo.runs.metrics import mean
-from tpu_grpo.runs.statistics import Evaluation
 from tpu_grpo.tasks.history import TaskHook, self_verification
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.tasks.stream import TaskPreparer
 from tpu_grpo.trainer.evaluation import Evaluator
-from tpu_grpo.trainer.loading import load_inputs
+from tpu_grpo.trainer.inputs.loading import load_inputs
 
 PROMPTS = PromptBuilder(tokenizer(PLAIN))
 ACCURACY = "verification/balanced_accuracy"

@@ -17,7 +17,7 @@ from tpu_grpo.config.loading import load_config
 from tpu_grpo.rollout.vllm import install
 from tpu_grpo.system import devices
 from tpu_grpo.trainer.assembly import rollout_engine
-from tpu_grpo.trainer.loading import load_inputs
+from tpu_grpo.trainer.inputs.loading import load_inputs
 
 
 @pytest.mark.full

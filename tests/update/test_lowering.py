@@ -12,7 +12,7 @@ from tpu_grpo.config.loading import load_config
 from tpu_grpo.models.attention import splash
 from tpu_grpo.models.attention.mask import TreeMask
 from tpu_grpo.system.hardware import find_slice
-from tpu_grpo.trainer.loading import configured_model
+from tpu_grpo.trainer.inputs.loading import configured_model
 from tpu_grpo.update import scoring
 
 pytestmark = pytest.mark.full

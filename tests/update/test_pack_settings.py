@@ -8,7 +8,7 @@ from tests.deploy.shapes import shaped
 from tpu_grpo.config.loading import load_config, override
 from tpu_grpo.deploy.plan import estimate
 from tpu_grpo.system.hardware import GIB, find_slice
-from tpu_grpo.trainer.loading import configured_model
+from tpu_grpo.trainer.inputs.loading import configured_model
 
 SMALL, LARGE = "v5e-8-qwen3-1.7b-gsm8k", "v5e-8-qwen3-8b-lora-gsm8k"
 

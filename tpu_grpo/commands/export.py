@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32, which is exact"
     )
+    parser.add_argument("--adapters", action="store_true", help="write a LoRA run's adapters alone, for PEFT and vLLM")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -27,5 +28,6 @@ def run(arguments: argparse.Namespace) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # JAX reads it on import
     from tpu_grpo.trainer.grpo_trainer import GRPOTrainer
 
-    step = GRPOTrainer(config).export(arguments.out, step=arguments.step, dtype=arguments.dtype)
+    trainer = GRPOTrainer(config)
+    step = trainer.export(arguments.out, step=arguments.step, dtype=arguments.dtype, adapters=arguments.adapters)
     terminal.say(f"Exported step {step} to {arguments.out}.")

@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> None:
     if config.model.maxtext:
         raise InputError("plan knows the memory of our own models only. Remove model.maxtext for a rough guide.")
     from tpu_grpo.deploy import plan
-    from tpu_grpo.trainer.loading import configured_model
+    from tpu_grpo.trainer.inputs.loading import configured_model
 
     architecture, _ = configured_model(config)
     memory = plan.estimate(config, architecture, target)

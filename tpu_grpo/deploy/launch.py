@@ -16,7 +16,7 @@ from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.models.source import model_folder
 from tpu_grpo.system import credentials
 from tpu_grpo.tasks.reading import read_tasks
-from tpu_grpo.trainer.task_split import credentials_in_columns
+from tpu_grpo.trainer.inputs.task_split import credentials_in_columns
 
 _ANNOTATION_BYTES = 256 << 10
 
@@ -67,7 +67,7 @@ def _check_mesh_against_model(config: Config) -> list[str]:
         is_readable = False
     if not is_readable:
         return [f"The config of {config.model.name} cannot be read from here, so rollout.tp is not checked against it."]
-    from tpu_grpo.trainer.loading import configured_model
+    from tpu_grpo.trainer.inputs.loading import configured_model
 
     configured_model(config)
     return []

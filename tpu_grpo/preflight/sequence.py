@@ -18,8 +18,8 @@ from tpu_grpo.runs.folder import RunFolder, would_resume
 from tpu_grpo.runs.profiler import check_profile_steps
 from tpu_grpo.system import hardware, hosts, terminal, watchdog
 from tpu_grpo.trainer.grpo_trainer import prepare_host, with_length
-from tpu_grpo.trainer.loading import Inputs, fingerprints, load_inputs
-from tpu_grpo.trainer.task_split import usable_eval_tasks
+from tpu_grpo.trainer.inputs.loading import Inputs, fingerprints, load_inputs
+from tpu_grpo.trainer.inputs.task_split import usable_eval_tasks
 
 
 def run_checks(config: Config, findings: Findings) -> None:

@@ -12,7 +12,7 @@ from tpu_grpo.preflight.findings import Check
 from tpu_grpo.records import Episode, Group, Trajectory
 from tpu_grpo.rollout.requests import Request, Sampling
 from tpu_grpo.trainer.assembly import Parts
-from tpu_grpo.trainer.loading import Inputs
+from tpu_grpo.trainer.inputs.loading import Inputs
 from tpu_grpo.update.gap import corrupt_samples, named
 
 _PAGES, _REPLY_TOKENS = 4.5, 32

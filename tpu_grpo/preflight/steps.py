@@ -17,7 +17,7 @@ from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.stream import TaskStream
 from tpu_grpo.trainer.assembly import Parts
-from tpu_grpo.trainer.loading import Inputs
+from tpu_grpo.trainer.inputs.loading import Inputs
 from tpu_grpo.trainer.loop import draw_groups
 
 _FIRST_STEP_TOKENS = 64

@@ -14,9 +14,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from tpu_grpo.config.schema import Config
 from tpu_grpo.protocols import Fields
 from tpu_grpo.runs.dashboards import Dashboards
+from tpu_grpo.runs.evaluations.statistics import Evaluation
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.runs.metrics import Metrics, diagnose
-from tpu_grpo.runs.statistics import Evaluation
 from tpu_grpo.system import terminal
 
 type Callback = Callable[[Fields], object]

@@ -29,7 +29,7 @@ from tpu_grpo.rollout.jax.rollout import JaxRollout
 from tpu_grpo.rollout.stream import Engine
 from tpu_grpo.rollout.vllm import install
 from tpu_grpo.system import hardware, terminal, watchdog
-from tpu_grpo.trainer.loading import Inputs
+from tpu_grpo.trainer.inputs.loading import Inputs
 from tpu_grpo.update.maxtext_scoring import MaxTextScorer
 from tpu_grpo.update.memory import PackSettings, choose_pack_settings, count_weights
 from tpu_grpo.update.optimizer import Schedule, adamw

@@ -21,8 +21,8 @@ from tpu_grpo.system import terminal
 from tpu_grpo.tasks.columns import value_at
 from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.prompts import PromptBuilder
-from tpu_grpo.trainer.loading import Inputs, load_inputs
-from tpu_grpo.trainer.task_split import usable_eval_tasks
+from tpu_grpo.trainer.inputs.loading import Inputs, load_inputs
+from tpu_grpo.trainer.inputs.task_split import usable_eval_tasks
 
 _TRIED_TASKS = 4
 _UNRELATED = "I do not know."

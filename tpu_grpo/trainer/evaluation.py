@@ -16,13 +16,13 @@ from tpu_grpo.rewards.calling import RewardCaller, score_groups
 from tpu_grpo.rewards.full_marks import pass_reward
 from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs import earlier_releases
+from tpu_grpo.runs.evaluations.statistics import Evaluation
 from tpu_grpo.runs.metrics import mean
-from tpu_grpo.runs.statistics import Evaluation
 from tpu_grpo.runs.storage import Log
 from tpu_grpo.system import hosts, redaction, terminal
 from tpu_grpo.tasks.history import PASS_REWARD, TRUE_REWARD, History, TaskHook
 from tpu_grpo.tasks.stream import ReadyTask, TaskPreparer
-from tpu_grpo.trainer.task_split import fingerprint
+from tpu_grpo.trainer.inputs.task_split import fingerprint
 
 _EVALUATION = 1  # keeps evaluation's random streams apart from training's
 _VERDICTS = 1  # and those of its verdicts apart from those of its rollouts

@@ -26,7 +26,7 @@ from tpu_grpo.runs.checkpoints import restore_weights
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.system import devices, terminal
 from tpu_grpo.trainer import assembly
-from tpu_grpo.trainer.loading import configured_model
+from tpu_grpo.trainer.inputs.loading import configured_model
 from tpu_grpo.update.memory import PackSettings
 
 FORMAT_VERSION = 1
@@ -34,7 +34,7 @@ FORMAT_VERSION = 1
 _NO_UPDATE = PackSettings(tokens=PACK_MULTIPLE, remat=False)  # an export computes no pack
 
 
-def write_export(config: Config, folder: RunFolder, out: str, step: int | None, dtype: str) -> int:
+def write_export(config: Config, folder: RunFolder, out: str, step: int | None, dtype: str, adapters: bool) -> int:
     """Writes the folder `out` whole or not at all, and returns the step that it exported."""
     target = storage.locate(out)
     storage.check_writable(target.parent if storage.is_local(target) and not target.is_dir() else target)

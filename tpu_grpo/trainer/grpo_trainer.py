@@ -19,20 +19,21 @@ from tpu_grpo.errors import InputError, memory_explained
 from tpu_grpo.protocols import Fields, UserFunction
 from tpu_grpo.rollout.vllm import install
 from tpu_grpo.runs.dashboards import require_wandb
+from tpu_grpo.runs.evaluations.statistics import Evaluation
+from tpu_grpo.runs.evaluations.verdicts import verdict
 from tpu_grpo.runs.folder import RunFolder, check_adapters, claim
 from tpu_grpo.runs.monitor import Callback, Monitor
 from tpu_grpo.runs.pages.report import write_report
 from tpu_grpo.runs.profiler import check_profile_steps
-from tpu_grpo.runs.statistics import Evaluation
-from tpu_grpo.runs.verdicts import verdict
 from tpu_grpo.system import devices, extras, hosts, quiet, terminal, watchdog
 from tpu_grpo.system.signals import StopSignals
 from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.stream import ReadyTask, TaskStream
-from tpu_grpo.trainer import guest, task_split
-from tpu_grpo.trainer.arguments import read_arguments
+from tpu_grpo.trainer import guest
 from tpu_grpo.trainer.evaluation import Evaluator
-from tpu_grpo.trainer.loading import Inputs, fingerprints, load_inputs
+from tpu_grpo.trainer.inputs import task_split
+from tpu_grpo.trainer.inputs.arguments import read_arguments
+from tpu_grpo.trainer.inputs.loading import Inputs, fingerprints, load_inputs
 
 
 class GRPOTrainer:
@@ -100,8 +101,13 @@ class GRPOTrainer:
                     inputs = dataclasses.replace(inputs, config=with_length(config, len(inputs.tasks), folder))
                 return self._compare(inputs, tasks, folder, step)
 
-    def export(self, folder: str | os.PathLike[str], *, step: int | None = None, dtype: str = "float32") -> int:
-        """Writes a checkpoint, by default the last, as a Hugging Face folder. Returns its step."""
+    def export(
+        self, folder: str | os.PathLike[str], *, step: int | None = None, dtype: str = "float32", adapters: bool = False
+    ) -> int:
+        """Writes a checkpoint, by default the last, as a Hugging Face folder. Returns its step.
+
+        With `adapters`, the folder holds a LoRA run's adapters alone, as PEFT and vLLM load them.
+        """
         if dtype not in get_args(Dtype):
             raise InputError(f"dtype must be 'float32' or 'bfloat16', not {dtype!r}.")
         config, run = self._config, RunFolder(self._config.run.dir)
@@ -112,7 +118,7 @@ class GRPOTrainer:
                 prepare_host(config)
             from tpu_grpo.trainer.export import write_export
 
-            return write_export(config, run, os.fspath(folder), step, dtype)
+            return write_export(config, run, os.fspath(folder), step, dtype, adapters)
 
     def _start(self, stack: contextlib.ExitStack) -> tuple[Inputs, RunFolder]:
         """Loads the inputs and, on the leader, claims the folder. `stack` ends both."""

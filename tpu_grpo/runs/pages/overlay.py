@@ -9,10 +9,10 @@ from tpu_grpo.config.loading import by_key
 from tpu_grpo.config.schema import IN_PYTHON
 from tpu_grpo.errors import InputError
 from tpu_grpo.runs import storage
+from tpu_grpo.runs.evaluations.verdicts import verdict_between
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.runs.pages import charts
 from tpu_grpo.runs.pages.page import LoggedRun, render
-from tpu_grpo.runs.verdicts import verdict_between
 from tpu_grpo.system import redaction
 
 MAX_RUNS = 8

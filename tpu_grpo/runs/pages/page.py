@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import jinja2
 
 from tpu_grpo.runs import earlier_releases
+from tpu_grpo.runs.evaluations.statistics import Evaluation
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.runs.pages import charts
-from tpu_grpo.runs.statistics import Evaluation
 from tpu_grpo.system import terminal
 
 

@@ -13,11 +13,11 @@ from tpu_grpo.protocols import Fields
 from tpu_grpo.records import ENVIRONMENT
 from tpu_grpo.rewards.full_marks import marks, pass_reward
 from tpu_grpo.runs import storage
+from tpu_grpo.runs.evaluations.verdicts import verdict
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.runs.metrics import diagnose, mean
 from tpu_grpo.runs.pages import charts
 from tpu_grpo.runs.pages.page import LoggedRun, render
-from tpu_grpo.runs.verdicts import verdict
 
 _SAMPLE_STEPS = 24
 _RECENT_STEPS = 10

@@ -17,7 +17,7 @@ from tpu_grpo.tasks.objects import tasks_from
 from tpu_grpo.tasks.reading import read_tasks, select_tasks
 from tpu_grpo.tasks.rows import answer_of, refuse_whole_answer
 from tpu_grpo.tasks.stream import ReadyTask, TaskPreparer
-from tpu_grpo.trainer.arguments import Supplied
+from tpu_grpo.trainer.inputs.arguments import Supplied
 
 _ROWS_TRIED = 100  # in a column whose name does not tell whether it holds a credential
 _LONGEST_SPLIT = 1 << 20  # a list of a longer text's words would take too much memory

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tpu_grpo.runs.earlier_releases import graded_differently
-from tpu_grpo.runs.statistics import Estimate, Evaluation, mean_interval
+from tpu_grpo.runs.evaluations.statistics import Estimate, Evaluation, mean_interval
 
 _FEWEST_CHANGED = 6  # A t interval overstates a few tasks that all move one way. By chance, m do so 2 times in 2^m.
 _ROUNDING = 1e-9

@@ -33,9 +33,9 @@ from tpu_grpo.tasks.history import TRUE_REWARD, History, TaskHook, self_verifica
 from tpu_grpo.tasks.prompts import PromptBuilder, tools_of
 from tpu_grpo.tasks.rows import prefill
 from tpu_grpo.tasks.stream import TaskPreparer
-from tpu_grpo.trainer import cautions
-from tpu_grpo.trainer.arguments import Supplied
-from tpu_grpo.trainer.task_split import fingerprint, read_data
+from tpu_grpo.trainer.inputs import cautions
+from tpu_grpo.trainer.inputs.arguments import Supplied
+from tpu_grpo.trainer.inputs.task_split import fingerprint, read_data
 
 
 @dataclass(frozen=True)

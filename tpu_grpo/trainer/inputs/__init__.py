@@ -1,0 +1,1 @@
+"""All that a run reads and checks before it needs a device."""
