@@ -25,7 +25,7 @@ def main() -> None:
     with contextlib.closing(load_inputs(config)) as inputs:
         parts = build_parts(inputs)
         with contextlib.closing(parts.cluster):
-            tasks = inputs.preparer.first(inputs.tasks, config.train.prompts_per_step)
+            tasks = inputs.leading.preparer.first(inputs.leading.tasks, config.train.prompts_per_step)
             groups = parts.collector.collect(tasks, config.rl.num_generations, Sampling(config.rollout.temperature), ())
             parts.cluster.release_rollout_for_training()
             samples = list(parts.updater.gaps(groups).values())

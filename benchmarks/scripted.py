@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks.workload import GROUP, smollm2_shape
 from tpu_grpo.config.loading import load_config, override
+from tpu_grpo.config.schema import UNNAMED
 from tpu_grpo.episodes.environment import EnvironmentPlayer
 from tpu_grpo.models import toy
 from tpu_grpo.records import Task
@@ -23,7 +24,7 @@ from tpu_grpo.rollout.requests import Request, Sampling
 from tpu_grpo.rollout.stream import Demand, Engine, Stream
 from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.history import History
-from tpu_grpo.tasks.stream import TaskStream
+from tpu_grpo.tasks.stream import Supply, TaskStream
 from tpu_grpo.trainer.assembly import build_parts, collector
 from tpu_grpo.trainer.inputs.loading import load_inputs
 from tpu_grpo.trainer.loop import Drawn, draw_groups
@@ -151,7 +152,7 @@ class Bench:
     def episodes(self) -> dict[str, float]:
         """Seconds for 64 episodes of 10 turns, with the same delays in and out of lockstep."""
         inputs, engine = self._engine(lanes=64, tokens=128)
-        tasks, seconds = inputs.preparer.first(self._tasks, 64 // GROUP), {}
+        tasks, seconds = inputs.leading.preparer.first(self._tasks, 64 // GROUP), {}
         for lockstep in ("true", "false"):
             settings = [
                 "episode.environment=unused:Unused",
@@ -186,10 +187,10 @@ class Bench:
         """Step after step of scored groups, as the training loop gets them."""
         inputs, engine = self._engine(lanes, lengths.cap)
         inputs = dataclasses.replace(inputs, config=override(inputs.config, list(settings)))
-        tasks = TaskStream(self._tasks, inputs.preparer, 0, False, History(1), 0)
+        tasks = TaskStream({UNNAMED: Supply(self._tasks, inputs.leading.preparer, shuffle=False)}, 0, History(1))
         reward = RewardFunction("scripted", lambda equal: [0 if same else i % 2 for i, same in enumerate(equal)])
         sampler = collector(inputs, WithLengths(engine, lengths))
-        rewards = RewardCaller([reward], None)
+        rewards = {UNNAMED: RewardCaller([reward], None)}
         for step in itertools.count():
             yield draw_groups(inputs.config, tasks, sampler, rewards, (step,), Stopwatch())
 

@@ -22,6 +22,7 @@ from tunix.rl.rl_cluster import ClusterConfig, RLTrainingConfig, Role
 
 import tpu_grpo
 from tpu_grpo.rewards.keywords import Completion
+from tpu_grpo.trainer.inputs.data import read_data
 
 QUICK_COMPILE = os.environ["XLA_FLAGS"].partition("device_count=8 ")[2]
 """conftest.py's other flags, read before vLLM's import adds one. They are part of the compile cache's keys."""
@@ -205,3 +206,9 @@ def count_lines(function, *arguments):
 def completions(tasks, texts):
     """What a RewardCaller scores, with no token ids."""
     return [Completion(task, text) for task, text in zip(tasks, texts, strict=True)]
+
+
+def single_source(config, **options):
+    """The training tasks and the held-out ones of a config with `data.path`."""
+    data = read_data(config, **options)
+    return data.sources[""].tasks, data.sets.get("", [])

@@ -87,6 +87,8 @@ class Episode:
     measures: Mapping[str, float] = field(default_factory=dict)  # by metric name; each is averaged over a step
     stand_ins: Mapping[str, float] = field(default_factory=dict)
     """For each reward function that scored others of its group and not this one: their weighted mean."""
+    reasons: Mapping[str, str] = field(default_factory=dict)
+    """Why it got its score, from each reward function that said so."""
 
     @property
     def compared_reward(self) -> float | None:
@@ -110,6 +112,8 @@ class Group:
 
     task: Task
     episodes: tuple[Episode, ...]
+    source: str = ""
+    """The name of the task's source in `data.sources`."""
 
     @property
     def has_equal_rewards(self) -> bool:

@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: quickstart-3411a119
+  name: quickstart-6dd33ddb
   labels:
     app.kubernetes.io/name: tpu-grpo
 immutable: true
@@ -33,6 +33,7 @@ data:
       task_hook: null
       task_hook_args: {}
       history_size: 1024
+      sources: []
     rewards:
     - function: repeat.py:closeness
       weight: 1.0
@@ -99,11 +100,13 @@ data:
       weight_decay: 0.0
       max_grad_norm: 1.0
       row_tokens: null
+      patience: null
     eval:
       path: null
       split: test
       subset: null
       holdout: null
+      source: null
       max_tasks: null
       every: null
       samples: 4
@@ -111,11 +114,15 @@ data:
       top_k: null
       top_p: null
       pass_reward: null
+      sets: []
     run:
       dir: /mnt/runs/quickstart
       seed: 0
       checkpoint_every: 100
       keep_checkpoints: 2
+      keep_best: true
+      best_by: reward
+      accept_new_data: false
       reward_timeout: 300.0
       stall_timeout: 1800.0
       logged_groups: 2
@@ -173,7 +180,7 @@ data:
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: quickstart-3411a119
+  name: quickstart-6dd33ddb
   labels:
     app.kubernetes.io/name: tpu-grpo
 spec:
@@ -245,7 +252,7 @@ spec:
           claimName: runs
       - name: files
         configMap:
-          name: quickstart-3411a119
+          name: quickstart-6dd33ddb
           items:
           - key: config.yaml
             path: config.yaml

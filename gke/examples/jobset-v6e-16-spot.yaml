@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: gsm8k-72b5b79b
+  name: gsm8k-8f5617fc
   labels:
     app.kubernetes.io/name: tpu-grpo
 immutable: true
@@ -34,6 +34,7 @@ data:
       task_hook: null
       task_hook_args: {}
       history_size: 1024
+      sources: []
     rewards:
     - function: math_answer
       weight: 1.0
@@ -100,11 +101,13 @@ data:
       weight_decay: 0.0
       max_grad_norm: 1.0
       row_tokens: null
+      patience: null
     eval:
       path: null
       split: test
       subset: null
       holdout: 256
+      source: null
       max_tasks: null
       every: 25
       samples: 4
@@ -112,11 +115,15 @@ data:
       top_k: null
       top_p: null
       pass_reward: null
+      sets: []
     run:
       dir: gs://BUCKET/runs/gsm8k
       seed: 0
       checkpoint_every: 10
       keep_checkpoints: 2
+      keep_best: true
+      best_by: reward
+      accept_new_data: false
       reward_timeout: 300.0
       stall_timeout: 1800.0
       logged_groups: 2
@@ -127,7 +134,7 @@ data:
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:
-  name: gsm8k-72b5b79b
+  name: gsm8k-8f5617fc
   labels:
     app.kubernetes.io/name: tpu-grpo
     kueue.x-k8s.io/queue-name: tpu
@@ -195,7 +202,7 @@ spec:
               - name: VLLM_XLA_CACHE_PATH
                 value: gs://BUCKET/runs/compile-cache
               - name: JAX_COORDINATOR_ADDRESS
-                value: gsm8k-72b5b79b-train-0-0.gsm8k-72b5b79b:8476
+                value: gsm8k-8f5617fc-train-0-0.gsm8k-8f5617fc:8476
               - name: JAX_NUM_PROCESSES
                 value: '4'
               - name: JAX_PROCESS_ID
@@ -230,7 +237,7 @@ spec:
                 medium: Memory
             - name: files
               configMap:
-                name: gsm8k-72b5b79b
+                name: gsm8k-8f5617fc
                 items:
                 - key: config.yaml
                   path: config.yaml

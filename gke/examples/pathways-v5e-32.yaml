@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: gsm8k-e99d4f0a
+  name: gsm8k-33585ef3
   labels:
     app.kubernetes.io/name: tpu-grpo
 immutable: true
@@ -34,6 +34,7 @@ data:
       task_hook: null
       task_hook_args: {}
       history_size: 1024
+      sources: []
     rewards:
     - function: math_answer
       weight: 1.0
@@ -100,11 +101,13 @@ data:
       weight_decay: 0.0
       max_grad_norm: 1.0
       row_tokens: null
+      patience: null
     eval:
       path: null
       split: test
       subset: null
       holdout: 256
+      source: null
       max_tasks: null
       every: 25
       samples: 4
@@ -112,11 +115,15 @@ data:
       top_k: null
       top_p: null
       pass_reward: null
+      sets: []
     run:
       dir: gs://BUCKET/runs/gsm8k
       seed: 0
       checkpoint_every: 10
       keep_checkpoints: 2
+      keep_best: true
+      best_by: reward
+      accept_new_data: false
       reward_timeout: 300.0
       stall_timeout: 1800.0
       logged_groups: 2
@@ -127,7 +134,7 @@ data:
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:
-  name: gsm8k-e99d4f0a
+  name: gsm8k-33585ef3
   labels:
     app.kubernetes.io/name: tpu-grpo
 spec:
@@ -230,7 +237,7 @@ spec:
                 medium: Memory
             - name: files
               configMap:
-                name: gsm8k-e99d4f0a
+                name: gsm8k-33585ef3
                 items:
                 - key: config.yaml
                   path: config.yaml
@@ -245,15 +252,15 @@ spec:
               - --instance_type=tpuv5e:4x8
               env:
               - name: JOBSET_NAME
-                value: gsm8k-e99d4f0a
+                value: gsm8k-33585ef3
               - name: REPLICATED_JOB_NAME
                 value: pathways-head
               - name: HOST_ADDRESS
-                value: gsm8k-e99d4f0a-pathways-head-0-0.gsm8k-e99d4f0a
+                value: gsm8k-33585ef3-pathways-head-0-0.gsm8k-33585ef3
               - name: TPU_SKIP_MDS_QUERY
                 value: 'true'
               - name: PATHWAYS_HEAD
-                value: gsm8k-e99d4f0a-pathways-head-0-0.gsm8k-e99d4f0a
+                value: gsm8k-33585ef3-pathways-head-0-0.gsm8k-33585ef3
               ports:
               - containerPort: 29001
               restartPolicy: Always
@@ -266,12 +273,12 @@ spec:
               args:
               - --server_port=29000
               - --gcs_scratch_location=gs://BUCKET/runs/pathways-scratch
-              - --resource_manager_address=gsm8k-e99d4f0a-pathways-head-0-0.gsm8k-e99d4f0a:29001
+              - --resource_manager_address=gsm8k-33585ef3-pathways-head-0-0.gsm8k-33585ef3:29001
               env:
               - name: IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS
                 value: 'true'
               - name: PATHWAYS_HEAD
-                value: gsm8k-e99d4f0a-pathways-head-0-0.gsm8k-e99d4f0a
+                value: gsm8k-33585ef3-pathways-head-0-0.gsm8k-33585ef3
               ports:
               - containerPort: 29000
               restartPolicy: Always
@@ -307,10 +314,10 @@ spec:
               args:
               - --server_port=29005
               - --gcs_scratch_location=gs://BUCKET/runs/pathways-scratch
-              - --resource_manager_address=gsm8k-e99d4f0a-pathways-head-0-0.gsm8k-e99d4f0a:29001
+              - --resource_manager_address=gsm8k-33585ef3-pathways-head-0-0.gsm8k-33585ef3:29001
               env:
               - name: JOBSET_NAME
-                value: gsm8k-e99d4f0a
+                value: gsm8k-33585ef3
               - name: REPLICATED_JOB_NAME
                 value: pathways-worker
               - name: XCLOUD_ENVIRONMENT
@@ -320,9 +327,9 @@ spec:
               - name: MEGASCALE_SLICE_ID
                 value: '0'
               - name: MEGASCALE_COORDINATOR_ADDRESS
-                value: gsm8k-e99d4f0a-pathways-head-0-0.gsm8k-e99d4f0a
+                value: gsm8k-33585ef3-pathways-head-0-0.gsm8k-33585ef3
               - name: PATHWAYS_HEAD
-                value: gsm8k-e99d4f0a-pathways-head-0-0.gsm8k-e99d4f0a
+                value: gsm8k-33585ef3-pathways-head-0-0.gsm8k-33585ef3
               ports:
               - containerPort: 29005
               resources:

@@ -11,7 +11,7 @@ from tpu_grpo.config.loading import known_keys, load_config, parse_config
 from tpu_grpo.errors import InputError
 
 REQUIRED = {"model", "model.name", "data", "data.path", "rewards", "rewards.function"}
-KEYS = [key for key, _ in known_keys()]
+KEYS = [key for key, _ in known_keys() if not key.startswith(("data.sources.", "eval.sets."))]
 OFF_AT_NULL = {"rl.importance_cap", "train.max_grad_norm", "run.reward_timeout", "run.stall_timeout"}
 
 

@@ -13,7 +13,9 @@ from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.system import devices
 
 MINIMAL = "model: {name: toy}\ndata: {path: tasks.csv}\nrewards:\n- function: f\n  args:\n"
-WHOLE_NUMBERS = [key for key, kind in known_keys() if re.search(r"\bint\b", str(kind)) and key != "run.seed"]
+COUNTS = [key for key, kind in known_keys() if re.search(r"\bint\b", str(kind)) and key != "run.seed"]
+OF_A_SET = [key.removeprefix("eval.sets.") for key in COUNTS if key.startswith("eval.sets.")]
+WHOLE_NUMBERS = [key for key in COUNTS if not key.startswith("eval.sets.")]
 
 
 def with_args(*lines):
@@ -32,6 +34,12 @@ def test_every_count_has_a_limit_that_the_docs_state(key):
         load_config("multi-turn", ["eval.holdout=1", f"{key}=1e15"])
     page = (SHIPPED.parent / "docs/configuration.md").read_text()
     assert re.search(rf"`{key}`.* \| {limit:,} \|", page)
+
+
+@pytest.mark.parametrize("key", OF_A_SET)
+def test_a_set_has_the_limits_of_eval(key):
+    with pytest.raises(InputError, match=f"eval.sets.1.{key} .* limit of {(SIZES | CEILINGS)[f'eval.{key}']:,}"):
+        load_config("mix", [f"eval.sets.words.{key}=1e15"])
 
 
 @pytest.mark.parametrize(

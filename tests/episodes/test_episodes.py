@@ -21,8 +21,9 @@ from tpu_grpo.episodes.environment import EnvironmentPlayer
 from tpu_grpo.episodes.session import Outcome
 from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.records import Task
-from tpu_grpo.rewards.calling import RewardCaller, score_groups
+from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rewards.keywords import RewardFunction
+from tpu_grpo.rewards.stage import score_groups
 from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs.metrics import group_metrics
 from tpu_grpo.tasks.prompts import PromptBuilder
@@ -42,7 +43,7 @@ def play(player, say, *settings, prompts=("Q",), size=1, template=PLAIN, rewards
     engine = Scripted(say if callable(say) else lambda *_: say)
     collector = Collector(
         engine,
-        builder,
+        {"": builder},
         config.rollout,
         config.episode,
         player=player,
@@ -53,7 +54,7 @@ def play(player, say, *settings, prompts=("Q",), size=1, template=PLAIN, rewards
     ready = [ReadyTask(task, builder.encode(task)) for task in tasks]
     groups = collector.collect(ready, size, Sampling(), (0,))
     collector.check(groups)
-    groups = score_groups(RewardCaller(rewards, None), groups)
+    groups = score_groups({"": RewardCaller(rewards, None)}, groups)
     return [episode for group in groups for episode in group.episodes], engine.batches, groups
 
 

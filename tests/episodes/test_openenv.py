@@ -13,7 +13,7 @@ from tests import support
 from tests.agents.fixtures.playing import TOKENIZER, config, play, task, texts
 from tpu_grpo import cli
 from tpu_grpo.errors import InputError
-from tpu_grpo.trainer.inputs.loading import load_player
+from tpu_grpo.trainer.inputs.players import load_player
 
 full = pytest.mark.full
 

@@ -13,11 +13,12 @@ from tests.rewards_by_name import load_reward
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Episode, Group, Task, Trajectory
-from tpu_grpo.rewards.calling import RewardCaller, score_groups
+from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rewards.full_marks import pass_reward
 from tpu_grpo.rewards.keywords import RewardFunction, RunState
+from tpu_grpo.rewards.stage import score_groups
 from tpu_grpo.tasks.prompts import PromptBuilder
-from tpu_grpo.trainer.inputs.task_split import with_answers
+from tpu_grpo.trainer.inputs.data import with_answers
 
 QUESTION = {"role": "user", "content": "q"}
 VERL = {"data_source": "sums", "reward_model": {"ground_truth": "5"}, "extra_info": {"index": 3}}
@@ -38,7 +39,7 @@ def scored(*rewards, columns=None, episodes=EPISODES, run=None, messages=(QUESTI
     task = Task("t", list(messages), columns or {})
     with contextlib.closing(RewardCaller(rewards, 60, run)) as caller:
         caller.keywords.check([task])
-        return score_groups(caller, [Group(task, episodes)])[0].episodes
+        return score_groups({"": caller}, [Group(task, episodes)])[0].episodes
 
 
 def rewards_of(function, style="text", args=None, **options):

@@ -79,7 +79,9 @@ def test_a_multi_turn_episode_under_smollm2s_own_chat_template(short_smollm2, wh
     model, tokenizer = load_model(inputs.config.model.name)
     engine, config = rollout_engine(inputs.config, inputs.architecture, support.mesh())
     rollout = engine(model, tokenizer, None, support.mesh(), config)
-    (group,) = collector(inputs, rollout).collect([inputs.preparer.prepare(inputs.tasks[0])], 2, Sampling(), (0,))
+    (group,) = collector(inputs, rollout).collect(
+        inputs.leading.preparer.first(inputs.leading.tasks, 1), 2, Sampling(), (0,)
+    )
     for episode in group.episodes:
         (trajectory,) = episode.trajectories
         assert episode.counts["episodes/turns"] == 3

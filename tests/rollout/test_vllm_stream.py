@@ -178,7 +178,7 @@ def test_a_stop_string_ends_a_sample_as_it_does_on_the_jax_sampler(rollout, load
     def episodes(engine, stop):
         limits = Rollout(max_prompt_tokens=24, max_completion_tokens=40, stop=stop)
         options = {"player": None, "grammar": None, "has_reward_functions": True}
-        collector = Collector(engine, PromptBuilder(tokenizer), limits, Episodes(), **options)
+        collector = Collector(engine, {"": PromptBuilder(tokenizer)}, limits, Episodes(), **options)
         with collector.stream(len(tasks), 1, Sampling(0.0), (0,)) as stream:
             stream.add(tasks)
             found = [group.episodes[0] for group in stream.drain()]

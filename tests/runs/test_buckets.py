@@ -170,7 +170,7 @@ def test_a_renewal_that_arrives_late_does_not_take_the_lease_back(bucket, quick_
     with pytest.raises(lock.LeaseLost), claimed() as folder:
         bucket.fault = take_just_before
         assert taken.wait(PATIENCE)
-        eventually(lambda: folder.evaluations.append([]))  # until the heartbeat has seen it
+        eventually(lambda: folder.evaluations.log.append([]))  # until the heartbeat has seen it
     assert bucket.objects[LOCK] == b"another"
 
 

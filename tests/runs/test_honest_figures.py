@@ -12,8 +12,9 @@ from tpu_grpo import group_advantages
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.errors import RunError
 from tpu_grpo.records import Episode, Group, Task, Trajectory
-from tpu_grpo.rewards.calling import RewardCaller, score_groups
+from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rewards.keywords import RewardFunction, RunState
+from tpu_grpo.rewards.stage import score_groups
 from tpu_grpo.runs.evaluations.verdicts import verdict
 from tpu_grpo.runs.folder import claim
 from tpu_grpo.runs.metrics import group_metrics
@@ -57,10 +58,12 @@ def evaluator(tmp_path, monkeypatch):
         (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"prompt": "a", "n": n}) + "\n" for n in range(count)))
         words = ["data.path=rows.jsonl", "eval.path=rows.jsonl", *settings]
         inputs = stack.enter_context(contextlib.closing(load_inputs(load_config(None, words))))
-        inputs = dataclasses.replace(inputs, prompts=PromptBuilder(tokenizer(PLAIN)))
         engine = Scripted(lambda request, _: "yn"[request.seed[-2 if inputs.player else -1] % 2])
-        tasks = list(map(inputs.preparer.prepare, inputs.eval_tasks))
-        return Evaluator(inputs.config, tasks, inputs.preparer, assembly.collector(inputs, engine), inputs.rewards)
+        collector = dataclasses.replace(
+            assembly.collector(inputs, engine), prompts={"": PromptBuilder(tokenizer(PLAIN))}
+        )
+        held_out = inputs.sets[""]
+        return Evaluator("", inputs.config, held_out, list(map(held_out.preparer.prepare, held_out.tasks)), collector)
 
     with contextlib.ExitStack() as stack:
         yield make
@@ -70,9 +73,9 @@ def test_an_environment_that_starts_to_raise_on_wrong_replies_is_no_improvement(
     held_out = evaluator(
         "rewards=[]", "episode={environment: 'mine.py:Game', args: {pays: 1}, max_failed_fraction: 0.6}"
     )
-    before = held_out.evaluate(0)
+    before = held_out.evaluate(0).evaluation
     (tmp_path / "fragile").touch()
-    after = held_out.evaluate(1)
+    after = held_out.evaluate(1).evaluation
     assert (before.unscored, after.unscored) == (0, 16)
     assert before.estimates() == after.estimates()
     assert verdict(before, after).startswith("Verdict: no measurable change")
@@ -90,26 +93,26 @@ def test_an_environment_that_starts_to_raise_on_wrong_replies_is_no_improvement(
     ids=["rewards share the rows", "environment pays nothing", "it pays", "a judge misses samples", "set by hand"],
 )
 def test_full_marks_count_only_what_scored_the_task(evaluator, settings, passing):
-    assert evaluator(*settings).evaluate(0).estimates()["pass@1"].mean == passing
+    assert evaluator(*settings).evaluate(0).evaluation.estimates()["pass@1"].mean == passing
 
 
 def test_an_environment_counts_in_full_marks_once_it_has_paid(evaluator, capsys):
     settings = "rewards=mine.py:one", "episode={environment: 'mine.py:Game', args: {pays: 0}}"
-    unpaid = evaluator(*settings).evaluate(0)
+    unpaid = evaluator(*settings).evaluate(0).evaluation
     assert unpaid.estimates()["pass@1"].mean == 1
     assert "full marks leave it out until it does" in capsys.readouterr().err
     paid = [task | {"rewards": {"environment": 1.0, "one": 1.0}} for task in unpaid.tasks]
     later = evaluator(*settings)
     later.recall([dataclasses.replace(unpaid, tasks=paid)])
-    assert later.evaluate(1).estimates()["pass@1"].mean == 0
+    assert later.evaluate(1).evaluation.estimates()["pass@1"].mean == 0
 
 
 @pytest.mark.parametrize("wrong", [0, -1])
 def test_a_judge_that_starts_to_fail_on_whole_tasks_raises_no_figure(evaluator, tmp_path, wrong):
     held_out = evaluator("rewards=[mine.py:by_row, mine.py:one]", f"rewards.0.args.wrong={wrong * 2}", "eval.samples=1")
-    before = held_out.evaluate(0)
+    before = held_out.evaluate(0).evaluation
     (tmp_path / "fragile").touch()
-    for after in (held_out.evaluate(1), held_out.evaluate(2)):
+    for after in (held_out.evaluate(1).evaluation, held_out.evaluate(2).evaluation):
         assert after.unscored == 4
         assert all(each.mean <= before.estimates()[name].mean for name, each in after.estimates().items())
 
@@ -117,7 +120,7 @@ def test_a_judge_that_starts_to_fail_on_whole_tasks_raises_no_figure(evaluator, 
 def test_the_share_of_failures_is_of_the_whole_evaluation(evaluator):
     def evaluate(failing):
         game = {"environment": "mine.py:Game", "args": {"pays": 1, "fails_on": failing}, "max_failed_fraction": 0.005}
-        return evaluator("rewards=[]", f"episode={game}", "eval.samples=1", count=257).evaluate(0)
+        return evaluator("rewards=[]", f"episode={game}", "eval.samples=1", count=257).evaluate(0).evaluation
 
     assert evaluate([256]).unscored == 1
     with pytest.raises(RunError, match="2 of 257 episodes failed"):
@@ -131,7 +134,7 @@ def scored(*rewards, style="text"):
         for i, (weight, values) in enumerate(rewards)
     ]
     caller = RewardCaller(functions, None, RunState(prompts=PromptBuilder(tokenizer(PLAIN))))
-    (group,) = score_groups(caller, [Group(TASK, (Episode(()),) * len(rewards[0][1]))])
+    (group,) = score_groups({"": caller}, [Group(TASK, (Episode(()),) * len(rewards[0][1]))])
     return group
 
 
@@ -154,7 +157,7 @@ def test_not_being_scored_by_one_function_is_neither_a_gain_nor_a_loss():
 def test_totals_that_differ_by_rounding_are_equal(last):
     group = scored((0.1, [1, 0]), (0.2, [1, 0]), last)
     assert group.episodes[0].reward != group.episodes[1].reward
-    assert group.has_equal_rewards and not kept_groups([group], None)
+    assert group.has_equal_rewards and not kept_groups([group], {})
     assert advantages(group) == [0, 0]
     assert not scored((1, [1, 1 + 1e-9])).has_equal_rewards
 

@@ -124,7 +124,8 @@ def test_new_settings_are_shown_and_recorded_only_if_a_step_uses_them(whole, cop
     assert "rl.loss: was 'dapo', now 'gspo'" in capsys.readouterr().err
     assert (copy / "config.yaml").read_text() == (whole / "config.yaml").read_text()
     folder = RunFolder(str(copy))
-    folder.continue_with(folder.config(["rl.loss=gspo", "train.steps=5"]), 4)
+    config = folder.config(["rl.loss=gspo", "train.steps=5"])
+    folder.continue_with(config, 4, fingerprints(load_inputs(config)), {})
     assert "from step 5 on:\n  rl.loss: was 'dapo', now 'gspo'" in capsys.readouterr().out
     assert folder.config().rl.loss == "gspo"
 

@@ -17,7 +17,7 @@ from tpu_grpo.records import Task
 from tpu_grpo.runs.dashboards import Dashboards
 from tpu_grpo.runs.folder import RunFolder, claim
 from tpu_grpo.system import redaction, terminal
-from tpu_grpo.trainer.inputs.task_split import credentials_in_columns
+from tpu_grpo.trainer.inputs.data import credentials_in_columns
 
 TOKEN, KEY = "hf_madeUpForThisTest", "sk-made-up-0123456789"
 CODE = """
@@ -69,7 +69,7 @@ def test_neither_new_settings_nor_wandb_get_a_key(tmp_path, monkeypatch, capsys)
     monkeypatch.setitem(sys.modules, "wandb", mock.Mock())
     with claim(load_config(None, [*settings, f"rewards.0.args.api_key={KEY}"]), {}) as folder:
         config = folder.config(["rewards.0.args.api_key=tiny1"])
-        folder.continue_with(config, 1)
+        folder.continue_with(config, 1, {}, {})
         Dashboards(config, folder, 1).close()
     output = capsys.readouterr().out
     assert "New settings" in output

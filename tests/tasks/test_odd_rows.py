@@ -15,9 +15,9 @@ from tpu_grpo.records import Task
 from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.tasks.reading import read_tasks
-from tpu_grpo.tasks.stream import TaskPreparer, TaskStream
+from tpu_grpo.tasks.stream import Supply, TaskPreparer, TaskStream
 from tpu_grpo.trainer.inputs.loading import load_inputs
-from tpu_grpo.trainer.inputs.task_split import usable_eval_tasks
+from tpu_grpo.trainer.inputs.sources import usable_sets
 
 
 def write(folder, *rows):
@@ -78,14 +78,14 @@ def test_a_50_mb_prompt_is_passed_over_and_counted_before_it_is_tokenised(tmp_pa
     original = PromptBuilder.encode_text
     monkeypatch.setattr(PromptBuilder, "encode_text", encode_text)
     path = write(tmp_path, {"prompt": "abcd " * 10_000_000, "answer": "a"}, {"prompt": "a1=", "answer": "a"})
-    inputs = load_inputs(load_config(None, [f"data.path={path}"]))
-    stream = TaskStream(inputs.tasks, inputs.preparer, 0, False, History(1), 0)
+    source = load_inputs(load_config(None, [f"data.path={path}"])).leading
+    stream = TaskStream({"": Supply(source.tasks, source.preparer, shuffle=False)}, 0, History(1))
     drawn, too_long = stream.draw(1, ()), stream.end_step(1)
     assert ([ready.task.id for ready in drawn], too_long) == (["1"], 1)
-    assert len(usable_eval_tasks(inputs.tasks, inputs.tasks, inputs.preparer)) == 1
+    assert len(usable_sets({"": source}, [])[""]) == 1
     assert "1 evaluation prompts are longer" in capsys.readouterr().err
-    assert [inputs.preparer.length(task) for task in inputs.tasks] == [None, 3]
-    assert inputs.prompts.describe(drawn[0].prompt * 10_000).endswith("and 10,000 more characters")
+    assert [source.preparer.length(task) for task in source.tasks] == [None, 3]
+    assert source.preparer.prompts.describe(drawn[0].prompt * 10_000).endswith("and 10,000 more characters")
     assert cli.main(["check", f"data.path={path}"]) == 0
     assert "1 prompts exceed" in capsys.readouterr().out
     with pytest.raises(InputError, match="the first has over 16 tokens"):

@@ -13,7 +13,7 @@ from tpu_grpo.records import Task
 from tpu_grpo.tasks.prompts import PromptBuilder, tools_of
 from tpu_grpo.tasks.reading import read_tasks
 from tpu_grpo.tasks.rows import answer_of
-from tpu_grpo.trainer.inputs.task_split import with_answers
+from tpu_grpo.trainer.inputs.data import with_answers
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TEMPLATE = (

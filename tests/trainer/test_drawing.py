@@ -22,7 +22,7 @@ from tpu_grpo.rewards.keywords import RewardFunction
 from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.history import History, TaskHook
 from tpu_grpo.tasks.prompts import PromptBuilder
-from tpu_grpo.tasks.stream import TaskPreparer, TaskStream
+from tpu_grpo.tasks.stream import Supply, TaskPreparer, TaskStream
 from tpu_grpo.trainer.loop import draw_groups
 
 PROMPTS = PromptBuilder(tokenizer(PLAIN))
@@ -44,12 +44,13 @@ def make(differs, *settings, reward=split, rate=None, env=None, hook=None, long=
         Task(str(i), [{"role": "user", "content": "Q" * (99 if i in long else 1)}], {"differs": flag})
         for i, flag in enumerate(differs)
     ]
-    stream = TaskStream(tasks, TaskPreparer(PROMPTS, 8, hook and TaskHook(hook, {})), 0, False, History(1), 0, rate)
+    preparer = TaskPreparer(PROMPTS, 8, hook and TaskHook(hook, {}))
+    stream = TaskStream({"": Supply(tasks, preparer, shuffle=False)}, 0, History(1), keep_rate=rate)
     engine, player = Scripted(say, pace=0), env and EnvironmentPlayer(env, {}, None, None)
     collector = Collector(
-        engine, PROMPTS, config.rollout, config.episode, player=player, grammar=None, has_reward_functions=True
+        engine, {"": PROMPTS}, config.rollout, config.episode, player=player, grammar=None, has_reward_functions=True
     )
-    rewards = RewardCaller([RewardFunction("r", reward), *more], None)
+    rewards = {"": RewardCaller([RewardFunction("r", reward), *more], None)}
     return lambda step=1: draw_groups(config, stream, collector, rewards, (step,), Stopwatch()), engine, stream
 
 
@@ -75,7 +76,7 @@ def test_a_step_keeps_the_first_groups_in_draw_order_and_the_next_goes_on_from_t
         assert drawn.metrics["groups/discarded"] == len(used) - 8
         assert drawn.metrics["prompts/too_long"] == kept[-1] + 1 - start - len(used)
         start = kept[-1] + 1
-        assert stream.position == start
+        assert stream.used == start
 
 
 def test_how_far_a_step_draws_ahead_changes_no_sample_and_no_hook():

@@ -18,7 +18,6 @@ from tpu_grpo.tasks.reading import read_tasks
 from tpu_grpo.trainer.evaluation import settings_digest
 from tpu_grpo.trainer.inputs.cautions import warn_of_idle_settings
 from tpu_grpo.trainer.inputs.loading import fingerprints, load_inputs
-from tpu_grpo.trainer.inputs.task_split import read_data
 
 REPEATED = Path(__file__).parent / "fixtures/repeated_rows.jsonl"  # 10 questions, 8 times each
 FORMAT_1 = Path(__file__).parents[1] / "runs/format-1"
@@ -35,13 +34,13 @@ def questions(tasks):
 @pytest.mark.parametrize(("holdout", "held"), [(1, 8), (8, 8), (20, 24), (72, 72)])
 @pytest.mark.parametrize("name", ["quickstart", "multi-turn"])
 def test_a_new_run_holds_out_all_copies_of_a_prompt(name, holdout, held):
-    tasks, held_out = read_data(load_config(name, [f"data.path={REPEATED}", f"eval.holdout={holdout}"]))
+    tasks, held_out = support.single_source(load_config(name, [f"data.path={REPEATED}", f"eval.holdout={holdout}"]))
     assert (len(tasks), len(held_out)) == (80 - held, held)
     assert not questions(tasks) & questions(held_out)
 
 
 def test_data_without_repeats_is_split_by_the_hash_of_the_ids():
-    tasks, held_out = read_data(load_config("smollm2-cpu"))
+    tasks, held_out = support.single_source(load_config("smollm2-cpu"))
     everything = read_tasks(SHIPPED / "data/sums.jsonl")
     assert held_out == by_hash(everything)[:48]
     assert tasks == [task for task in everything if task not in held_out]
@@ -50,9 +49,9 @@ def test_data_without_repeats_is_split_by_the_hash_of_the_ids():
 def test_rows_with_one_prompt_are_different_tasks_to_an_environment(tmp_path):
     (tmp_path / "games.csv").write_text("prompt,level\n" + "".join(f"Play.,{level}\n" for level in range(9)))
     settings = [f"data.path={tmp_path}/games.csv", "eval.holdout=2"]
-    assert list(map(len, read_data(load_config("multi-turn", settings)))) == [7, 2]
+    assert list(map(len, support.single_source(load_config("multi-turn", settings)))) == [7, 2]
     with pytest.raises(InputError, match=r"leaves none .* all copies of a prompt"):
-        read_data(load_config("quickstart", settings))
+        support.single_source(load_config("quickstart", settings))
 
 
 @pytest.mark.parametrize("is_old", [True, False])
@@ -60,17 +59,18 @@ def test_a_run_keeps_its_split_on_resume_and_in_eval(tmp_path, monkeypatch, is_o
     settings = [f"data.path={REPEATED}", "eval.holdout=5", "rollout.max_prompt_tokens=32", f"run.dir={tmp_path}/run"]
     config = load_config(None, settings)
     inputs, everything = load_inputs(config), read_tasks(REPEATED)
-    held_out = by_hash(everything)[:5] if is_old else inputs.eval_tasks
+    held_out = by_hash(everything)[:5] if is_old else inputs.sets[""].tasks
     trained_on = [task for task in everything if task not in held_out]
-    with claim(config, fingerprints(dataclasses.replace(inputs, tasks=trained_on))) as folder:
+    sources = {"": dataclasses.replace(inputs.leading, tasks=trained_on)}
+    with claim(config, fingerprints(dataclasses.replace(inputs, sources=sources))) as folder:
         folder.metrics.append([{"step": 1}])
 
     seen = []
     monkeypatch.setattr("tpu_grpo.GRPOTrainer._run", lambda _self, inputs, *_: seen.append(inputs))
-    monkeypatch.setattr("tpu_grpo.GRPOTrainer._compare", lambda _self, inputs, *_: seen.append(inputs))
+    monkeypatch.setattr("tpu_grpo.trainer.comparison.compare", lambda inputs, *_: seen.append(inputs))
     assert cli.main(["train", *settings]) == 0
     assert cli.main(["eval", str((tmp_path / "run").rename(tmp_path / "moved"))]) == 0
-    assert [(inputs.tasks, inputs.eval_tasks) for inputs in seen] == [(trained_on, held_out)] * 2
+    assert [(inputs.leading.tasks, inputs.sets[""].tasks) for inputs in seen] == [(trained_on, held_out)] * 2
 
 
 def digest(*settings, name="multi-turn", answer="a"):

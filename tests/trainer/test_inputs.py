@@ -9,8 +9,8 @@ from tpu_grpo.config.loading import load_config
 from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
 from tpu_grpo.runs.folder import claim
+from tpu_grpo.tasks.digests import fingerprint
 from tpu_grpo.trainer.inputs.loading import fingerprints, load_inputs
-from tpu_grpo.trainer.inputs.task_split import fingerprint
 
 
 def config_with(folder, row, *settings):
@@ -33,7 +33,7 @@ def test_a_run_keeps_the_prompts_that_it_has_trained_on(tmp_path, first_release,
     with claim(config, started) as folder:
         folder.metrics.append([{"step": 1, "reward/mean": 0}] * steps)
     inputs = load_inputs(config)
-    assert inputs.prompts.decode(inputs.preparer.prepare(inputs.eval_tasks[0]).prompt) == prompt
+    assert inputs.leading.preparer.prompts.decode(inputs.usable_sets()[""][0].prompt) == prompt
     with claim(config, fingerprints(inputs)):  # it is not refused as another run
         pass
 

@@ -14,7 +14,6 @@ from tpu_grpo.errors import InputError
 from tpu_grpo.records import Task
 from tpu_grpo.trainer.inputs.arguments import Supplied
 from tpu_grpo.trainer.inputs.loading import load_inputs
-from tpu_grpo.trainer.inputs.task_split import read_data
 
 ROWS = [{"id": n, "Question": f"{n}+1", "answer": [n + 1]} for n in range(6)]
 HELLO = [{"role": "user", "content": "hello"}]
@@ -22,7 +21,7 @@ HELLO = [{"role": "user", "content": "hello"}]
 
 def read(tasks, *settings, eval_tasks=None):
     config = load_config(None, ["data.path=<python>", "eval.holdout=null", "eval.every=null", *settings])
-    return read_data(config, supplied=Supplied(tasks, eval_tasks))
+    return support.single_source(config, supplied=Supplied(tasks, eval_tasks))
 
 
 def test_objects_give_the_tasks_that_a_file_gives(tmp_path):
@@ -79,8 +78,8 @@ def test_any_callable_is_a_reward():
     }
     config = load_config(None, ["data.path=<python>", "eval.holdout=1", f"rewards={json.dumps(list(functions))}"])
     with contextlib.closing(load_inputs(config, supplied=Supplied(ROWS, functions=functions))) as inputs:
-        (score,) = inputs.rewards.score(support.completions([Task("t", HELLO, {"answer": [1]})], ["x"]))
+        (score,) = inputs.leading.rewards.score(support.completions([Task("t", HELLO, {"answer": [1]})], ["x"]))
     assert score.parts == {"a": 1, "b": 2, "c": 3}
-    assert inputs.rewards.weights == {"a": 1, "b": 1, "c": 1}
+    assert inputs.leading.rewards.weights == {"a": 1, "b": 1, "c": 1}
     with pytest.raises(InputError, match=r"reward 'a' lived only in the Python program.*GRPOTrainer"):
         load_inputs(config, supplied=Supplied(ROWS))

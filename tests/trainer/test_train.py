@@ -78,7 +78,7 @@ def test_a_step_tokenises_each_prompt_once(tmp_path, monkeypatch, config):
     settings += " rl.num_generations=2 eval.samples=4"
     assert cli.main(["train", config, f"run.dir={tmp_path}", *settings.split()]) == 0
     samples = [sample for sample in support.records(tmp_path / "samples.jsonl") if sample["step"] == 2]
-    tasks = {task.id: task for task in load_inputs(load_config(config)).tasks}
+    tasks = {task.id: task for task in load_inputs(load_config(config)).leading.tasks}
     rewritten = {sample["group"] for sample in samples if sample["prompt"] != tasks[sample["task_id"]].messages}
     assert bool(rewritten) == (config == "self-verification")
     assert counts[1] - counts[0] == 8 + len(rewritten)

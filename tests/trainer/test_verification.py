@@ -17,6 +17,7 @@ from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.tasks.stream import TaskPreparer
 from tpu_grpo.trainer.evaluation import Evaluator
 from tpu_grpo.trainer.inputs.loading import load_inputs
+from tpu_grpo.trainer.inputs.sources import TaskSet
 
 PROMPTS = PromptBuilder(tokenizer(PLAIN))
 ACCURACY = "verification/balanced_accuracy"
@@ -37,9 +38,10 @@ def evaluate(verdict, right_members=3, wrong="n"):
     preparer = TaskPreparer(PROMPTS, 64, TaskHook(self_verification, {"template": "{prompt}[{completion}]"}))
     tasks = [Task(str(i), [{"role": "user", "content": "Q"}], {"answer": "y", "exclude": str(i)}) for i in range(6)]
     options = {"player": None, "grammar": None, "has_reward_functions": True}
-    collector = Collector(Scripted(say), PROMPTS, config.rollout, config.episode, **options)
+    collector = Collector(Scripted(say), {"": PROMPTS}, config.rollout, config.episode, **options)
     rewards = RewardCaller([load_reward("exact_match")], None)
-    return Evaluator(config, preparer.first(tasks, 6), preparer, collector, rewards).evaluate(0)
+    held_out = TaskSet(tasks, preparer, rewards)
+    return Evaluator("", config, held_out, preparer.first(tasks, 6), collector).evaluate(0).evaluation
 
 
 @pytest.mark.parametrize(
@@ -66,7 +68,7 @@ def test_with_one_kind_of_rollout_there_is_no_figure():
 
 def test_the_shipped_example_never_trains_on_a_held_out_prompt(tmp_path):
     inputs = load_inputs(load_config("self-verification", [f"run.dir={tmp_path}"]))
-    trained, held_out = ({task.question for task in tasks} for tasks in (inputs.tasks, inputs.eval_tasks))
+    trained, held_out = ({task.question for task in tasks} for tasks in (inputs.leading.tasks, inputs.sets[""].tasks))
     assert len(held_out) >= 3 and not trained & held_out
 
 

@@ -89,7 +89,7 @@ class Case:
             rl,
             pack_tokens=64,
             max_completion_tokens=LIMIT,
-            reward_weights=WEIGHTS,
+            reward_weights={"": WEIGHTS},
         )
         (minibatch,), found = support.packed(updater, groups).minibatches, []
         for name in ("old", "new"):

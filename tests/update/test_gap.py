@@ -77,7 +77,7 @@ def test_the_update_is_the_one_that_a_step_without_the_corrupt_sample_takes(chec
         off = tuple(dataclasses.replace(t, logprobs=t.logprobs + 0.4 * t.sampled) for t in episode.trajectories)
         # Its reward is an outlier, so the others' advantages would show if it still counted.
         stand_in = dataclasses.replace(episode, trajectories=off, reward=50.0) if corrupt else Episode(())
-        found.append(updater.learn(replaced(groups, place, stand_in), SEED, step=7))
+        found.append(updater.learn(replaced(groups, place, stand_in), SEED, step=7).metrics)
         changes.append(vector(nnx.state(model)) - before)
     assert np.abs(changes[0]).max() > 0
     np.testing.assert_array_equal(*changes)

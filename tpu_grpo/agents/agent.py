@@ -38,7 +38,7 @@ class AgentPlayer:
 
     def __init__(self, config: Config) -> None:
         settings = config.episode
-        self._is_function, self._gives_reward = settings.command is None, not config.rewards
+        self._is_function, self._gives_reward = settings.command is None, not config.has_rewards
         command = credentials.resolve(settings.command, "episode.command")
         if command and not shutil.which(command[0]):
             raise InputError(

@@ -2,7 +2,7 @@
 
 import argparse
 
-from tpu_grpo.commands import config_words
+from tpu_grpo.commands import config_words, step_option
 
 SUMMARY = "Evaluate the base model and a checkpoint on held-out tasks. CONFIG may be a run folder."
 
@@ -10,11 +10,11 @@ SUMMARY = "Evaluate the base model and a checkpoint on held-out tasks. CONFIG ma
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the config and the checkpoint."""
     config_words.add_to(parser)
-    parser.add_argument("--step", type=int, help="default: the last checkpoint")
+    step_option.add_to(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """Prints both evaluations and the verdict."""
+    """Prints the evaluations and their verdicts, and saves them in the run's folder."""
     from tpu_grpo.runs.folder import RunFolder
 
     words = arguments.words

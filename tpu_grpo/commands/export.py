@@ -3,6 +3,7 @@
 import argparse
 import os
 
+from tpu_grpo.commands import step_option
 from tpu_grpo.system import terminal
 
 SUMMARY = "Write a run's weights as a Hugging Face folder."
@@ -13,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("out", metavar="OUT")
     parser.add_argument("words", nargs="*", metavar="key=value", help="such as model.name=PATH, if the base has moved")
-    parser.add_argument("--step", type=int, help="default: the last checkpoint")
+    step_option.add_to(parser)
     parser.add_argument(
         "--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32, which is exact"
     )

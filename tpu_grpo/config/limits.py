@@ -24,11 +24,13 @@ CEILINGS = {
     **dict.fromkeys(("rollout.max_concurrent", "episode.max_concurrent", "episode.max_turns", "eval.top_k"), 2**20),
     **dict.fromkeys(("data.history_size", "eval.holdout", "eval.max_tasks", "run.logged_groups"), 10**8),
     **dict.fromkeys(("train.steps", "train.epochs", "train.warmup_steps", "train.schedule_steps"), 10**9),
+    "train.patience": 10**9,
     **dict.fromkeys(("eval.every", "run.checkpoint_every", "run.keep_checkpoints", "run.profile_steps"), 10**9),
 }
 """The keys that a run need never reach. A run folder may therefore hold a larger value, and still opens."""
 
 _CONTAINERS = (dict, list, tuple)  # built once, since every data row is checked
+_NAMED_ITEMS = 256
 _EPISODES_A_STEP = 2**20
 _TOKENS_A_STEP = 2**34
 _SCHEMA_ITEMS = 65_000  # llguidance writes a rule for each item, and panics at 65,535 rules
@@ -50,8 +52,15 @@ def nests_too_deep(value: object) -> bool:
 def exceeded_limits(config: Config, exempt: Collection[str] = ()) -> list[str]:
     """A sentence for each limit that the config exceeds. The keys in `exempt` are not looked at."""
     amounts = [(key, _value(config, key), limit) for key, limit in (SIZES | CEILINGS).items() if key not in exempt]
+    for index, each in enumerate(config.eval.sets):
+        own = {key: value for key, value in each if isinstance(value, int)}
+        amounts += [
+            (f"eval.sets.{index}.{key}", value, (SIZES | CEILINGS)[f"eval.{key}"]) for key, value in own.items()
+        ]
     episodes = config.train.prompts_per_step * config.rl.num_generations
     amounts += [
+        ("The length of data.sources", len(config.data.sources), _NAMED_ITEMS),
+        ("The length of eval.sets", len(config.eval.sets), _NAMED_ITEMS),
         ("train.prompts_per_step x rl.num_generations", episodes, _EPISODES_A_STEP),
         (
             "train.prompts_per_step x rl.num_generations x (rollout.max_prompt_tokens + rollout.max_completion_tokens)",

@@ -1,7 +1,7 @@
 """From a YAML file and `key=value` arguments to a Config. Imports no JAX."""
 
-import copy
 import os
+import re
 import typing
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -12,12 +12,13 @@ from pydantic import ValidationError
 
 from tpu_grpo.config import limits
 from tpu_grpo.config.marks import inner_section, resolve_paths
-from tpu_grpo.config.schema import Config, Section
+from tpu_grpo.config.schema import Config
 from tpu_grpo.config.suggestions import suggest
+from tpu_grpo.config.values import Section
 from tpu_grpo.config.yaml_text import dump_yaml, parse_yaml
 from tpu_grpo.errors import InputError
 from tpu_grpo.protocols import Fields
-from tpu_grpo.system import redaction
+from tpu_grpo.system import credentials, redaction
 
 FORMAT_VERSION = 1
 """Of a run folder. Its config.yaml states it."""
@@ -29,8 +30,10 @@ type Override = str | tuple[str, object]
 """`key=value` as the command line has it, or a dotted key with its value."""
 
 _PROBLEMS_SHOWN = 50
-_EITHER_KEY = {"eval": ("path", "holdout"), "train": ("steps", "epochs")}
-"""On the command line, one key of such a pair replaces the file's other."""
+_EITHER_KEY = {"data": ("path", "sources"), "eval": ("path", "holdout", "sets"), "train": ("steps", "epochs")}
+"""On the command line, one such key replaces the file's others."""
+_NAMED_ITEMS = ("data.sources", "eval.sets")
+_WHICH_ITEM = re.compile(r"(?:(?<=^data\.sources)|(?<=^eval\.sets))\.[^.]+(?=\.)")
 
 
 def load_config(name: str | None = None, overrides: Sequence[Override] = ()) -> Config:
@@ -73,7 +76,7 @@ def build_config(
 
     A key in `unlimited` may exceed its limit, unless an override sets it.
     """
-    raw = copy.deepcopy(sections)
+    raw = _unshared(sections)
     _resolve_paths(raw, base)
     _resolve_paths(raw, Path())
     settings = [_read_setting(each) if isinstance(each, str) else each for each in overrides]
@@ -82,7 +85,7 @@ def build_config(
         if chosen & {f"{section}.{key}" for key in keys} and isinstance(raw.get(section), dict):
             raw[section] |= dict.fromkeys(keys)
     for key, value in settings:
-        _apply(raw, key, copy.deepcopy(value))
+        _apply(raw, key, _unshared(value))
         if limits.nests_too_deep(raw):
             raise InputError(f"In the setting {key:.60}, {limits.TOO_DEEP}.")
         _resolve_paths(raw, Path())
@@ -116,10 +119,15 @@ def shown_config(config: Config) -> str:
 
 
 def by_key(config: Config) -> Fields:
-    """Each section's values under dotted keys, and the list of `rewards` whole."""
+    """Each section's values under dotted keys, with `rewards` whole, and what a source or a set sets by its name."""
     sections = config.model_dump()
     values = {"rewards": sections.pop("rewards")}
-    return values | {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
+    values |= {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
+    for items in _NAMED_ITEMS:
+        for item in values.pop(items):
+            name = item.pop("name")
+            values |= {f"{items}.{name}.{key}": value for key, value in item.items() if value is not None}
+    return values
 
 
 def known_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, object]]:
@@ -129,6 +137,11 @@ def known_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tu
         yield prefix + name, field.annotation
         if inner:
             yield from known_keys(inner, f"{prefix}{name}.")
+
+
+def _unshared(values: object) -> Any:
+    """A copy of plain values. Where YAML's aliases let two sources share rewards, an override then changes only one."""
+    return credentials.map_values(values, lambda _, value: value)
 
 
 def _find(name: str) -> Path:
@@ -152,14 +165,17 @@ def _read_setting(setting: str) -> tuple[str, object]:
     key, equals, text = setting.partition("=")
     if not equals or not key:
         raise InputError(f"Expected key=value, such as train.steps=10, not {setting!r}.")
-    annotation = dict(known_keys()).get(key)
+    kind = _WHICH_ITEM.sub("", key)
+    annotation = dict(known_keys()).get(kind)
     options = [annotation, *typing.get_args(annotation)] if typing.get_origin(annotation) is not dict else []
     # Text is taken as typed: "Answer: 4 # done" is a prompt, not a YAML mapping with a comment.
     is_text = any(map(_is_text_type, options)) or _is_text_argument(key, text)
     if typing.get_origin(annotation) is tuple and text.startswith("["):  # a list, and not its one item
         is_text = False
     value = text if is_text and text != "null" else parse_yaml(text, f"The value of {key}")
-    if value is not None and (key == "data.task_ids" or (key == "rollout.stop" and not is_text)):
+    if value is not None and (
+        kind in ("data.task_ids", "data.sources.task_ids") or (key == "rollout.stop" and not is_text)
+    ):
         value = yaml.load(text, yaml.BaseLoader)  # all text: 1.10 is not 1.1
     return key, value
 
@@ -169,10 +185,8 @@ def _apply(raw: Fields, key: str, value: object) -> None:
     *parents, last = key.split(".")
     node: Any = raw
     for part in parents:
-        if isinstance(node, list) and part.isdigit() and int(part) < len(node):
-            if isinstance(node[int(part)], str):
-                node[int(part)] = {"function": node[int(part)]}
-            node = node[int(part)]
+        if isinstance(node, list):
+            node = _item(node, part, key)
         elif isinstance(node, dict):
             if value is None and is_known and node is not raw and node.get(part) is None:
                 return  # it is unset already, and making its section would turn on LoRA, say
@@ -180,11 +194,22 @@ def _apply(raw: Fields, key: str, value: object) -> None:
             node = node[part]
         else:
             node = None
+    if isinstance(node, list):
+        raise InputError(f"Cannot set {key}: say of which item, as in {'.'.join(parents)}.0.KEY, or give a whole list.")
     if not isinstance(node, dict):
         raise InputError(f"Cannot set {key}: {'.'.join(parents)} is not a section.")
     node[last] = value
     if value is None and key in Config.model_fields:
         del node[last]
+
+
+def _item(items: list[object], which: str, key: str) -> object:
+    """The item of a list that has this name, or else this index."""
+    names = {str(item["name"]): item for item in items if isinstance(item, dict) and item.get("name") is not None}
+    found = {str(index): item for index, item in enumerate(items)} | names
+    if which not in found:
+        raise InputError(f"Cannot set {key}: there is no item {which!r}. The items are: {', '.join(names or found)}.")
+    return found[which]
 
 
 def _is_text_type(annotation: object) -> bool:
@@ -201,10 +226,17 @@ def _is_text_argument(key: str, text: str) -> bool:
 
 def _resolve_paths(raw: Fields, base: Path) -> None:
     """First gives each reward its long form, in which its function has a key."""
-    if raw.get("rewards") is not None:
-        rewards = raw["rewards"] if isinstance(raw["rewards"], list | tuple) else [raw["rewards"]]
-        raw["rewards"] = [{"function": reward} if isinstance(reward, str) else reward for reward in rewards]
+    for holder in _reward_holders(raw):
+        rewards = holder["rewards"] if isinstance(holder["rewards"], list | tuple) else [holder["rewards"]]
+        holder["rewards"] = [{"function": reward} if isinstance(reward, str) else reward for reward in rewards]
     resolve_paths(raw, base)
+
+
+def _reward_holders(raw: Fields) -> list[Fields]:
+    """Of a config's plain values, which need not be valid: the mappings that have `rewards`, itself or its sources."""
+    sources = raw["data"].get("sources") if isinstance(raw.get("data"), dict) else None
+    holders = [raw, *sources] if isinstance(sources, list | tuple) else [raw]
+    return [each for each in holders if isinstance(each, dict) and each.get("rewards") is not None]
 
 
 def _refusal(source: str, problems: Sequence[str]) -> InputError:
@@ -231,5 +263,7 @@ def _explain(error: ValidationError) -> list[str]:
 
 
 def _suggest(key: str, value: object) -> str:
-    meant = suggest(key, value, [name for name, _ in known_keys()])
+    # Sources and sets repeat the keys of their sections, which are the likelier meaning anywhere else.
+    elsewhere = tuple(f"{items}." for items in _NAMED_ITEMS if not key.startswith(f"{items}."))
+    meant = suggest(key, value, [name for name, _ in known_keys() if not name.startswith(elsewhere)])
     return f" Did you mean {meant}?" if meant else " The settings are listed in docs/configuration.md."

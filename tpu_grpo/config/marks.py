@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from pydantic.fields import FieldInfo
 
-from tpu_grpo.config.schema import Config, Holds, Section
+from tpu_grpo.config.schema import Config
+from tpu_grpo.config.values import Holds, Section
 from tpu_grpo.errors import InputError
 from tpu_grpo.protocols import Fields
 from tpu_grpo.system import credentials
@@ -30,8 +31,12 @@ class Marked(NamedTuple):
 
 def inner_section(field: FieldInfo) -> type[Section] | None:
     """The section that this field is, or is a list of."""
-    options = [field.annotation, *typing.get_args(field.annotation)]
-    return next((each for each in options if isinstance(each, type) and issubclass(each, Section)), None)
+    options: list[object] = [field.annotation]
+    for each in options:
+        if isinstance(each, type) and issubclass(each, Section):
+            return each
+        options += typing.get_args(each)
+    return None
 
 
 def marked(values: object, section: type[Section] = Config, prefix: str = "") -> Iterator[Marked]:

@@ -1,11 +1,31 @@
 """A run's settings: frozen, typed, and closed to unknown keys. Imports no JAX."""
 
-import enum
 import math
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_serializer, field_validator, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
+from tpu_grpo.config.values import (
+    Arguments,
+    Code,
+    Count,
+    Decay,
+    Fraction,
+    Holds,
+    Items,
+    Label,
+    Listed,
+    Name,
+    Named,
+    Number,
+    Positive,
+    Section,
+    TaskIds,
+    Weight,
+    Whole,
+    Words,
+)
 from tpu_grpo.errors import InputError
 from tpu_grpo.protocols import Fields
 
@@ -15,6 +35,8 @@ SAMPLER_COPY_LIMIT = 4 << 30
 """Bytes of weights a chip up to which each of JaxRollout's data shards decodes from its own copy."""
 IN_PYTHON = "<python>"
 """Stands in a config for the tasks that a program gave to GRPOTrainer, and starts the name of such a reward."""
+UNNAMED = ""
+"""The name of the one source that `data.path` stands for, and of the one set of `eval.path` or `eval.holdout`."""
 SELF_VERIFICATION = "self_verification"
 """The name of the built-in task hook."""
 
@@ -24,67 +46,8 @@ TRUNCATED_SAMPLING = (
 )
 
 
-class Holds(enum.Flag):
-    """Marks a setting whose text is more than text. Loading, `launch`, secrets and digests all go by these marks."""
-
-    DATA = enum.auto()
-    """A file, a folder, a URL or a Hub id."""
-    MODEL = enum.auto()
-    """The same, but too large to travel with the config."""
-    CODE = enum.auto()
-    """`file.py:name`, `module:name` or a built-in's name."""
-    COMMAND = enum.auto()
-    """Words, of which any may be a file."""
-    ARGUMENTS = enum.auto()
-    """Values by name, whose meaning only their reader knows. Another mark beside this says what they may be."""
-    SECRETS = enum.auto()
-    """It may say `${env:NAME}`. In any other setting, that is plain text."""
-
-
-def _not_a_flag(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError(f"should be a number, not {str(value).lower()}")
-    return value
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str | int | float | dict) else value
-
-
-def _words(value: object) -> object:
-    if isinstance(value, str):
-        raise ValueError("write a list of words, such as [python, agent.py]; no shell reads it")
-    return value
-
-
-Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
-Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
-Number = Annotated[float, BeforeValidator(_not_a_flag)]
-Weight = Annotated[Number, Field(ge=0)]
-Positive = Annotated[Number, Field(gt=0)]
-Fraction = Annotated[Number, Field(gt=0, le=1)]
-Decay = Annotated[Number, Field(ge=0, lt=1)]
-Name = Annotated[str, Field(min_length=1)]
-Words = Annotated[tuple[str, ...], BeforeValidator(_words), Field(min_length=1)]
-Code = Annotated[Name | None, Holds.CODE]
-Arguments = Annotated[Fields, Holds.ARGUMENTS | Holds.SECRETS]
 Dtype = Literal["float32", "bfloat16"]
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-
-
-class Section(BaseModel):
-    """A part of the config. docs/configuration.md gives each key's meaning."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_unsets(cls, value: object) -> object:
-        """Where None has no meaning of its own, it stands for the default."""
-        if not isinstance(value, dict):
-            return value
-        never_none = {name for name, field in cls.model_fields.items() if type(None) not in get_args(field.annotation)}
-        return {key: item for key, item in value.items() if item is not None or key not in never_none}
 
 
 class Lora(Section):
@@ -92,7 +55,7 @@ class Lora(Section):
 
     rank: Count = 16
     alpha: Positive = 32.0
-    targets: Annotated[tuple[Projection, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    targets: Annotated[tuple[Projection, ...], Listed, Field(min_length=1)] | None = None
 
     @field_validator("targets")
     @classmethod
@@ -138,24 +101,6 @@ class Mesh(Section):
     tp: Count = 1
 
 
-class Data(Section):
-    """`data`: the tasks, and how they become prompts."""
-
-    path: Annotated[Name, Holds.DATA]
-    split: Name = "train"
-    subset: Name | None = None
-    prompt_column: Name | None = None
-    answer_column: Name | None = None
-    task_ids: Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
-    system_prompt: str | None = None
-    chat_template: bool = True
-    template_kwargs: Fields = {}
-    shuffle: bool = True
-    task_hook: Code = None
-    task_hook_args: Arguments = {}
-    history_size: Count = 1024
-
-
 class Reward(Section):
     """An item of `rewards`. A bare name stands for its `function`."""
 
@@ -176,6 +121,63 @@ class Reward(Section):
         return self.name or self.function.rpartition(":")[2]
 
 
+class Source(Section):
+    """An item of `data.sources`. For a key that it leaves out it has the value of `data`, or the config's `rewards`."""
+
+    name: Label
+    path: Annotated[Name, Holds.DATA]
+    weight: Weight = 1.0
+    rewards: Annotated[tuple[Reward, ...], Listed] | None = None
+    split: Name | None = None
+    subset: Name | None = None
+    prompt_column: Name | None = None
+    answer_column: Name | None = None
+    task_ids: TaskIds | None = None
+    system_prompt: str | None = None
+    chat_template: bool | None = None
+    template_kwargs: Fields | None = None
+    shuffle: bool | None = None
+
+
+class Data(Section):
+    """`data`: the tasks, and how they become prompts."""
+
+    path: Annotated[Name | None, Holds.DATA] = None
+    split: Name = "train"
+    subset: Name | None = None
+    prompt_column: Name | None = None
+    answer_column: Name | None = None
+    task_ids: TaskIds | None = None
+    system_prompt: str | None = None
+    chat_template: bool = True
+    template_kwargs: Fields = {}
+    shuffle: bool = True
+    task_hook: Code = None
+    task_hook_args: Arguments = {}
+    history_size: Count = 1024
+    sources: Annotated[tuple[Source, ...], Items, Named] = ()
+
+    @model_validator(mode="after")
+    def _has_tasks(self) -> Self:
+        if self.path and self.sources:
+            raise ValueError("set data.path or data.sources, not both")
+        if not (self.path or self.sources):
+            raise ValueError("data.path is required, or data.sources in its place")
+        if self.sources and not any(source.weight for source in self.sources):
+            raise ValueError("every source has a weight of 0, so there is nothing to train on")
+        return self
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Each source's, by its name."""
+        return {source.name: source.weight for source in self.sources} or {UNNAMED: 1.0}
+
+    @property
+    def origin(self) -> str:
+        """Where one source's rows come from. A source that gets a new name is known by it."""
+        return f"{self.path} {self.subset} {self.split}"
+
+
 class Rollout(Section):
     """`rollout`: the sampler and its token limits."""
 
@@ -188,7 +190,7 @@ class Rollout(Section):
     tp: Count | None = None
     hbm_fraction: Fraction = 0.8
     fused_decode: bool = True
-    stop: Annotated[tuple[Name, ...], BeforeValidator(_listed)] = ()
+    stop: Annotated[tuple[Name, ...], Listed] = ()
     regex: Name | None = None
     json_schema: Fields | None = None
 
@@ -291,6 +293,7 @@ class Train(Section):
     weight_decay: Weight = 0.0
     max_grad_norm: Positive | None = 1.0
     row_tokens: Annotated[Count, Field(multiple_of=PACK_MULTIPLE)] | None = None
+    patience: Count | None = None
 
     @field_serializer("steps")
     def _unset_beside_epochs(self, steps: int) -> int | None:
@@ -305,6 +308,36 @@ class Train(Section):
         return self
 
 
+class EvalSet(Section):
+    """An item of `eval.sets`. For a key that it leaves out it has the value of `eval`, or its source's column."""
+
+    name: Label
+    path: Annotated[Name | None, Holds.DATA] = None
+    holdout: Count | None = None
+    source: Name | None = None
+    split: Name | None = None
+    subset: Name | None = None
+    prompt_column: Name | None = None
+    answer_column: Name | None = None
+    max_tasks: Count | None = None
+    every: Count | None = None
+    samples: Count | None = None
+    temperature: Weight | None = None
+    top_k: Count | None = None
+    top_p: Fraction | None = None
+    pass_reward: Number | None = None
+
+    @model_validator(mode="after")
+    def _has_tasks(self) -> Self:
+        if bool(self.path) == bool(self.holdout):
+            raise ValueError("give the set either a path or a holdout")
+        if self.holdout and (self.prompt_column or self.answer_column):
+            raise ValueError("a holdout has its source's columns, so remove prompt_column and answer_column")
+        if self.name in ("reward", "rewards", "verification"):
+            raise ValueError(f"{self.name!r} is what a measure is called, so give the set another name")
+        return self
+
+
 class Eval(Section):
     """`eval`: the held-out tasks, and how they are sampled."""
 
@@ -312,6 +345,7 @@ class Eval(Section):
     split: Name = "test"
     subset: Name | None = None
     holdout: Count | None = None
+    source: Name | None = None
     max_tasks: Count | None = None
     every: Count | None = None
     samples: Count = 4
@@ -319,13 +353,15 @@ class Eval(Section):
     top_k: Count | None = None
     top_p: Fraction | None = None
     pass_reward: Number | None = None
+    sets: Annotated[tuple[EvalSet, ...], Items, Named] = ()
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if self.path and self.holdout:
-            raise ValueError("set eval.path or eval.holdout, not both")
-        if self.every and not (self.path or self.holdout):
-            raise ValueError("eval.every needs tasks: set eval.path or eval.holdout")
+    def _has_tasks_one_way(self) -> Self:
+        given = [f"eval.{key}" for key in ("path", "holdout", "sets") if getattr(self, key)]
+        if len(given) > 1:
+            raise ValueError(f"set {given[0]} or {given[1]}, not both")
+        if self.every and not given:
+            raise ValueError("eval.every needs tasks: set eval.path, eval.holdout or eval.sets")
         return self
 
 
@@ -336,12 +372,15 @@ class Run(Section):
     seed: Annotated[Whole, Field(lt=2**63)] = 0
     checkpoint_every: Whole = 50
     keep_checkpoints: Count = 2
+    keep_best: bool = True
+    best_by: Name = "reward"
+    accept_new_data: bool = False
     reward_timeout: Positive | None = 300.0
     stall_timeout: Positive | None = 1800.0
     logged_groups: Whole = 2
     tensorboard: bool = True
     wandb_project: Name | None = None
-    profile_steps: Annotated[tuple[Count, ...], BeforeValidator(_listed)] = ()
+    profile_steps: Annotated[tuple[Count, ...], Listed] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -358,7 +397,7 @@ class Config(Section):
     model: Model
     mesh: Mesh = Mesh()
     data: Data
-    rewards: Annotated[tuple[Reward, ...], BeforeValidator(_listed)] = ()
+    rewards: Annotated[tuple[Reward, ...], Listed] = ()
     rollout: Rollout = Rollout()
     episode: Episodes = Episodes()
     rl: RL = RL()
@@ -368,8 +407,6 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if not (self.rewards or self.episode.environment or self.episode.agent):
-            raise ValueError("rewards is required: list at least one reward function")
         if (self.episode.max_turn_tokens or 0) > self.rollout.max_completion_tokens:
             raise ValueError(
                 f"episode.max_turn_tokens ({self.episode.max_turn_tokens}) exceeds rollout.max_completion_tokens "
@@ -389,6 +426,73 @@ class Config(Section):
                 f"({self.train.prompts_per_step}), and each mini-batch needs a whole group"
             )
         return self
+
+    @model_validator(mode="after")
+    def _every_source_is_scored(self) -> Self:
+        without = [name for name, source in self.sources.items() if not source.rewards]
+        if without and not (self.episode.environment or self.episode.agent):
+            whose = f", for the source {without[0]!r} or for all" if self.data.sources else ""
+            raise ValueError(f"rewards is required: list at least one reward function{whose}")
+        if without and self.has_rewards and self.episode.agent:
+            raise ValueError(
+                f"the source {without[0]!r} has no rewards, and others have. Give all some or none, since that decides "
+                "whether a number from the agent is its answer or its reward"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _every_set_has_a_source(self) -> Self:
+        _ = self.eval_sets  # it raises if one has none
+        return self
+
+    @property
+    def sources(self) -> dict[str, Self]:
+        """By each source's name, the config of a run that has it for `data.path`, and nothing held out."""
+        found: dict[str, Fields] = {}
+        for source in self.data.sources:
+            own = _own_keys(source, Data) | {"sources": ()}
+            rewards = self.rewards if source.rewards is None else source.rewards
+            found[source.name] = {"data": self.data.model_copy(update=own), "rewards": rewards}
+        shared = {"eval": self.eval.model_copy(update={"path": None, "holdout": None, "source": None, "sets": ()})}
+        return {name: self.model_copy(update=own | shared) for name, own in (found or {UNNAMED: {}}).items()}
+
+    @property
+    def eval_sets(self) -> dict[str, Self]:
+        """By each set's name, the config of a run that has its source alone, and it alone for held-out tasks.
+
+        There `eval.source` is that source's name.
+        """
+        sources, settings, found = self.sources, self.eval, {}
+        own_keys: dict[str, tuple[Fields, Fields]] = {}
+        if settings.sets:
+            own_keys = {each.name: (_own_keys(each, Eval), _own_keys(each, Data)) for each in settings.sets}
+        elif settings.holdout and len(sources) > 1 and not settings.source:
+            own_keys = {name: ({}, {}) for name in sources}
+        elif settings.path or settings.holdout:
+            own_keys = {UNNAMED: ({}, {})}
+        for name, (of_eval, of_data) in own_keys.items():
+            own = settings.model_copy(update=of_eval | {"sets": ()})
+            source = _source_of(name, own, sources)
+            columns = {key: value for key, value in of_data.items() if key.endswith("_column")}
+            data = sources[source].data.model_copy(update=columns)
+            own = own.model_copy(update={"source": source})
+            found[name] = sources[source].model_copy(update={"data": data, "eval": own})
+        return found
+
+    @property
+    def has_rewards(self) -> bool:
+        """Whether any source has reward functions."""
+        return any(source.rewards for source in self.sources.values())
+
+    @property
+    def eval_temperature(self) -> float:
+        """At which the held-out tasks are sampled."""
+        return self.rollout.temperature if self.eval.temperature is None else self.eval.temperature
+
+    @property
+    def eval_samples(self) -> int:
+        """How often each held-out task is sampled."""
+        return self.eval.samples if self.eval_temperature else 1
 
     @property
     def most_draws(self) -> int:
@@ -419,3 +523,25 @@ class Config(Section):
         if (chips or actor) % self.sampler_tp:
             raise InputError(f"rollout.tp ({self.sampler_tp}) must divide the sampler's {chips or actor} devices.")
         return actor, chips or actor
+
+
+def _own_keys(item: Section, section: type[Section]) -> Fields:
+    """The keys of that section which the item sets for itself."""
+    return {key: value for key, value in item if value is not None and key in section.model_fields}
+
+
+def _source_of(name: str, settings: Eval, sources: Mapping[str, Config]) -> str:
+    """Whose rewards and prompt a set takes: the source that it names, or its namesake, or any if all are alike."""
+    if (settings.source or name) in sources:
+        return settings.source or name
+    subject = f"the set {name!r}" if name else "eval"
+    if UNNAMED in sources and settings.source:
+        raise ValueError(f"{subject} names the source {settings.source!r}, but there is no data.sources")
+    if settings.source:
+        raise ValueError(f"{subject} names the source {settings.source!r}, but the sources are: {', '.join(sources)}")
+    taken = {"system_prompt", "chat_template", "template_kwargs", "prompt_column", "answer_column"}
+    first, *others = ((source.rewards, source.data.model_dump(include=taken)) for source in sources.values())
+    if any(settings.holdout or other != first for other in others):
+        key = "its `source`" if name else "eval.source"
+        raise ValueError(f"say whose rewards and prompt {subject} takes: set {key} to one of {', '.join(sources)}")
+    return next(iter(sources))

@@ -20,6 +20,7 @@ _OTHER_NAMES = {
     "mesh.tp": "ici_tensor_parallelism",
     "data": "dataset",
     "data.path": "dataset_name dataset_path train_files hf_train_files",
+    "data.sources": "datasets dataset_mixture dataset_mixer",
     "data.split": "dataset_train_split train_split",
     "data.subset": "dataset_config hf_subset",
     "data.prompt_column": "prompt_key",
@@ -75,6 +76,8 @@ _OTHER_NAMES = {
     "train.weight_decay": "adam_weight_decay",
     "train.max_grad_norm": "grad_clip clip_grad gradient_clipping_threshold",
     "train.row_tokens": "ppo_max_token_len_per_gpu",
+    "train.patience": "early_stopping_patience",
+    "eval.sets": "eval_datasets",
     "eval.path": "val_files eval_dataset eval_dataset_name",
     "eval.split": "dataset_test_split",
     "eval.every": "eval_steps test_freq eval_every_n_steps eval_interval",
@@ -84,6 +87,8 @@ _OTHER_NAMES = {
     "run.seed": "data_shuffle_seed",
     "run.checkpoint_every": "save_steps save_freq save_interval_steps checkpoint_period",
     "run.keep_checkpoints": "save_total_limit max_actor_ckpt_to_keep max_to_keep max_num_checkpoints_to_keep",
+    "run.keep_best": "load_best_model_at_end",
+    "run.best_by": "metric_for_best_model",
     "run.wandb_project": "wandb project_name",
 }
 _COUNTERPARTS = {name: key for key, names in _OTHER_NAMES.items() for name in names.split()}

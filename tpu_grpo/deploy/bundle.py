@@ -10,7 +10,8 @@ from typing import Any
 
 from tpu_grpo.config.loading import dump_config
 from tpu_grpo.config.marks import FILE_FUNCTION, Marked, marked
-from tpu_grpo.config.schema import Config, Holds
+from tpu_grpo.config.schema import Config
+from tpu_grpo.config.values import Holds
 from tpu_grpo.deploy import image, local_imports
 from tpu_grpo.errors import InputError
 from tpu_grpo.tasks.gym_sets import GYM_PREFIX

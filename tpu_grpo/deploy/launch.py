@@ -8,15 +8,17 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from tpu_grpo.config.marks import marked, refuse_credentials, settings_for_secrets
-from tpu_grpo.config.schema import IN_PYTHON, Config, Holds
+from tpu_grpo.config.schema import IN_PYTHON, Config
+from tpu_grpo.config.values import Holds
 from tpu_grpo.deploy.bundle import make_bundle
 from tpu_grpo.deploy.manifests import Work, log_command, needs_pathways, run_manifests, to_yaml
 from tpu_grpo.deploy.pods import Manifest, Target
 from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.models.source import model_folder
+from tpu_grpo.runs.evaluations.best import check_measure
 from tpu_grpo.system import credentials
 from tpu_grpo.tasks.reading import read_tasks
-from tpu_grpo.trainer.inputs.task_split import credentials_in_columns
+from tpu_grpo.trainer.inputs.data import credentials_in_columns
 
 _ANNOTATION_BYTES = 256 << 10
 
@@ -31,6 +33,7 @@ def prepare_launch(config: Config, target: Target, work: Work, include: Sequence
         ) from None
     _check_nothing_lives_in_python(config)
     refuse_credentials(config)
+    check_measure(config)
     _check_run_dir(config, target)
     bundle = make_bundle(config, include, target.volume, work.pip)
     _check_no_credentials_travel(config, target)
@@ -83,13 +86,15 @@ def _check_nothing_lives_in_python(config: Config) -> None:
 
 
 def _check_no_credentials_travel(config: Config, target: Target) -> None:
+    prompt_columns = {each.eval.path: each.data.prompt_column for each in config.eval_sets.values()}
+    prompt_columns |= {each.data.path: each.data.prompt_column for each in config.sources.values()}
     for each in marked(config.model_dump()):
         path = each.value
         on_volume = target.volume and PurePosixPath(str(path)).is_relative_to(target.volume)
         if each.holds is not Holds.DATA or not os.path.exists(path) or on_volume:
             continue
         try:
-            columns = credentials_in_columns(read_tasks(path, prompt_column=config.data.prompt_column))
+            columns = credentials_in_columns(read_tasks(path, prompt_column=prompt_columns[path]))
         except InputError:  # `check` explains what is wrong with the data
             continue
         if columns:

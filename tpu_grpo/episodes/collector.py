@@ -28,7 +28,8 @@ class Collector:
     """Samples episodes from an engine. Without reward functions, a player must give each episode its reward."""
 
     engine: Engine
-    prompts: PromptBuilder
+    prompts: Mapping[str, PromptBuilder]
+    """By source."""
     rollout: Rollout
     settings: Episodes
     player: Player | None
@@ -57,9 +58,7 @@ class Collector:
         wave = groups_at_once * size
         capacity = min(wave, settings.max_concurrent)
         demand = Demand(min(most, groups_at_once), size, conversations=True, timed=not settings.lockstep)
-        driver = Driver(
-            self.player, self.prompts, limits, settings.timeout, capacity=capacity, lockstep=settings.lockstep
-        )
+        driver = Driver(self.player, limits, settings.timeout, capacity=capacity, lockstep=settings.lockstep)
         # Between two signs of progress, one episode may use its time limit to close, and the next to make its call.
         with watchdog.allowing(2 * settings.timeout), driver, self.engine.stream(sampling, demand) as samples:
             yield _PlayedGroups(self, samples, size, seed, driver, wave)
@@ -101,6 +100,7 @@ class GroupStream(abc.ABC):
 
     def __init__(self, collector: Collector, samples: Stream, size: int, seed: Seed) -> None:
         self._collector, self._seed = collector, seed
+        self._decode = next(iter(collector.prompts.values())).decode  # all sources have one tokenizer
         self.usage = samples.usage
         self.pending: dict[int, ReadyTask] = {}
         """The tasks whose groups are unfinished, by number."""
@@ -120,7 +120,8 @@ class GroupStream(abc.ABC):
         for number in sorted({episode // self._size for episode in ended}):
             members = self._episodes([number])
             if all(member in self._ended for member in members):
-                groups[number] = Group(self.pending.pop(number).task, tuple(map(self._ended.pop, members)))
+                ready = self.pending.pop(number)
+                groups[number] = Group(ready.task, tuple(map(self._ended.pop, members)), ready.source)
         return groups
 
     def drain(self) -> list[Group]:
@@ -142,7 +143,7 @@ class GroupStream(abc.ABC):
 
     def _request(self, prompt: Sequence[int], limit: int, place: Seed, group: int, stop: tuple[str, ...]) -> Request:
         """`place` tells its random numbers from those of the stream's other requests."""
-        can_end = StopStrings(stop, self._collector.prompts.decode).reached if stop else None
+        can_end = StopStrings(stop, self._decode).reached if stop else None
         return Request(prompt, limit, (*self._seed, *place), group, self._collector.grammar, can_end)
 
     @abc.abstractmethod
@@ -171,7 +172,7 @@ class _CompletedGroups(GroupStream):
         return {number: self._episode(self.pending[number // self._size], sample) for number, sample in samples}
 
     def _episode(self, task: ReadyTask, sample: Sample) -> Episode:
-        prompts, stop = self._collector.prompts, self._collector.rollout.stop
+        prompts, stop = self._collector.prompts[task.source], self._collector.rollout.stop
         if stop:
             sample = StopStrings(stop, prompts.decode).cut(sample)
         version = self._collector.engine.policy_version
@@ -193,7 +194,8 @@ class _PlayedGroups(GroupStream):
         self._request_numbers = itertools.count()
 
     def _add(self, episodes: Mapping[int, ReadyTask]) -> None:
-        self._driver.add({number: ready.task for number, ready in episodes.items()})
+        prompts = self._collector.prompts
+        self._driver.add({number: (ready.task, prompts[ready.source]) for number, ready in episodes.items()})
 
     def _advance(self) -> dict[int, Episode]:
         ended: dict[int, Episode] = {}

@@ -127,13 +127,11 @@ class Driver:
     ones start only when all are closed, so that nothing depends on timing.
     """
 
-    def __init__(
-        self, player: Player, prompts: PromptBuilder, limits: Limits, timeout: float, *, capacity: int, lockstep: bool
-    ) -> None:
-        self._player, self._prompts, self._limits = player, prompts, limits
+    def __init__(self, player: Player, limits: Limits, timeout: float, *, capacity: int, lockstep: bool) -> None:
+        self._player, self._limits = player, limits
         self._timeout, self._capacity, self.lockstep = timeout, capacity, lockstep
         self._changed = threading.Condition()
-        self._queued: dict[int, Task] = {}
+        self._queued: dict[int, tuple[Task, PromptBuilder]] = {}
         self._open: dict[int, LiveEpisode] = {}  # started, and not closed yet
         self._wanted: dict[int, LiveEpisode] = {}  # started, and neither reported as ended nor cancelled
         self._asked: set[int] = set()  # whose waiting call has been reported
@@ -141,8 +139,8 @@ class Driver:
         self._close_faults: list[str] = []
         self._hung: list[str] = []  # the tasks of cancelled episodes that ran out of time
 
-    def add(self, tasks: Mapping[int, Task]) -> None:
-        """Queues an episode of each task, under its number. Only `poll` starts them."""
+    def add(self, tasks: Mapping[int, tuple[Task, PromptBuilder]]) -> None:
+        """Queues an episode of each task, with what builds its prompts, under its number. Only `poll` starts them."""
         self._queued |= tasks
 
     def cancel(self, numbers: Collection[int]) -> None:
@@ -218,7 +216,8 @@ class Driver:
 
     def _start_queued(self) -> None:
         for number in list(itertools.islice(self._queued, self._room())):
-            episode = LiveEpisode(number, self._queued.pop(number), self._prompts, self._limits, self._changed)
+            task, prompts = self._queued.pop(number)
+            episode = LiveEpisode(number, task, prompts, self._limits, self._changed)
             self._open[number] = self._wanted[number] = episode
             self._started += 1
             episode.start(self._player)
@@ -258,8 +257,8 @@ def play_all(
 ) -> list[LiveEpisode]:
     """Plays one episode of each task in lockstep, with a function in place of an engine. It answers each round."""
     ended: list[LiveEpisode] = []
-    with Driver(player, prompts, limits, timeout, capacity=len(tasks), lockstep=True) as driver:
-        driver.add(dict(enumerate(tasks)))
+    with Driver(player, limits, timeout, capacity=len(tasks), lockstep=True) as driver:
+        driver.add({number: (task, prompts) for number, task in enumerate(tasks)})
         while len(ended) < len(tasks):
             calls, over = driver.poll(wait=True)
             ended += over

@@ -14,12 +14,12 @@ from tpu_grpo.config.schema import Config
 from tpu_grpo.preflight.findings import CHECKS, Findings
 from tpu_grpo.runs import storage
 from tpu_grpo.runs.dashboards import require_wandb
+from tpu_grpo.runs.evaluations.best import check_measure
 from tpu_grpo.runs.folder import RunFolder, would_resume
 from tpu_grpo.runs.profiler import check_profile_steps
 from tpu_grpo.system import hardware, hosts, terminal, watchdog
 from tpu_grpo.trainer.grpo_trainer import prepare_host, with_length
 from tpu_grpo.trainer.inputs.loading import Inputs, fingerprints, load_inputs
-from tpu_grpo.trainer.inputs.task_split import usable_eval_tasks
 
 
 def run_checks(config: Config, findings: Findings) -> None:
@@ -50,13 +50,14 @@ def _check_the_host(config: Config, findings: Findings, stack: contextlib.ExitSt
         check.summary = f"A file can be written, read, listed and deleted at {config.run.dir}."
     with findings.checking("inputs") as check:
         require_wandb(config)
+        check_measure(config)
         folder = None if "run folder" in findings.failed else RunFolder(config.run.dir, leader=False)
         inputs = stack.enter_context(contextlib.closing(hosts.on_each(lambda: load_inputs(config, folder))))
-        inputs = dataclasses.replace(inputs, config=with_length(config, len(inputs.tasks), folder))
+        inputs = dataclasses.replace(inputs, config=with_length(config, inputs.num_tasks, folder))
         check_profile_steps(inputs.config)
-        held_out = usable_eval_tasks(inputs.eval_tasks, inputs.tasks, inputs.preparer)
+        held_out = sum(map(len, inputs.usable_sets().values()))
         resumes = folder and would_resume(folder, inputs.config, fingerprints(inputs))
-        check.summary = f"{len(inputs.tasks):,} tasks and {len(held_out):,} held-out ones, for {config.model.name}."
+        check.summary = f"{inputs.num_tasks:,} tasks and {held_out:,} held-out ones, for {config.model.name}."
         check.summary += " Training would continue the run in run.dir." if resumes else ""
         return inputs
     return None

@@ -26,7 +26,7 @@ def check_siblings(check: Check, inputs: Inputs, parts: Parts, replicas: int) ->
     page = parts.cluster.rollout.runner.cache_config.block_size if paged else _JAX_PAGE_TOKENS
     reply = min(_REPLY_TOKENS, config.rollout.max_completion_tokens)
     length = min(int(_PAGES * page), config.rollout.total_tokens - reply)
-    tasks = inputs.preparer.first(inputs.tasks, 2 * replicas)
+    tasks = inputs.leading.preparer.first(inputs.leading.tasks, 2 * replicas)
     # A task's own prompt, repeated, so that the model reads text of the kind that it will train on.
     prompts = [np.resize(each.prompt[::-1], length)[::-1].tolist() for each in tasks]
     requests = [

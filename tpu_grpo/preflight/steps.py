@@ -15,6 +15,7 @@ from tpu_grpo.runs.metrics import diagnose, group_metrics
 from tpu_grpo.system import terminal
 from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.history import History
+from tpu_grpo.tasks.order import Place
 from tpu_grpo.tasks.stream import TaskStream
 from tpu_grpo.trainer.assembly import Parts
 from tpu_grpo.trainer.inputs.loading import Inputs
@@ -31,7 +32,8 @@ class Steps:
     """Takes the steps with the trainer's own parts. `metrics` and `compiled` are of the last."""
 
     def __init__(self, inputs: Inputs, parts: Parts) -> None:
-        self._inputs, self._parts, self._position = inputs, parts, 0
+        self._inputs, self._parts = inputs, parts
+        self._places: dict[str, Place] = {}
         self.metrics: dict[str, float] = {}
         self.compiled: list[str] = []
         self.made_up_rewards = False
@@ -78,11 +80,12 @@ class Steps:
     def _take(self, check: Check, step: int, parts: Parts) -> None:
         inputs, config = self._inputs, self._inputs.config
         history = History(config.data.history_size)
-        tasks = TaskStream(inputs.tasks, inputs.preparer, config.run.seed, config.data.shuffle, history, self._position)
+        tasks = TaskStream(inputs.supplies, config.run.seed, history, self._places)
         watch, seed = Stopwatch(), (config.run.seed, step)
-        parts.rewards.at_step(0, config.train.steps)
+        for caller in parts.rewards.values():
+            caller.at_step(0, config.train.steps)
         drawn = draw_groups(config, tasks, parts.collector, parts.rewards, seed, watch)
-        self._position, groups = tasks.position, drawn.to_train
+        self._places, groups = tasks.places, drawn.to_train
         self.made_up_rewards = step == 1 or not _teach(groups, config.rl.mask_truncated)
         if self.made_up_rewards:
             groups = _with_made_up_rewards(groups)
@@ -90,7 +93,7 @@ class Steps:
         if step == 1:
             parts.updater.compile_every_size()
         with watch("update"):
-            learned = parts.updater.learn(groups, seed)
+            learned = parts.updater.learn(groups, seed).metrics
         with watch("sync"):
             parts.cluster.sync_for_certain()
         of_groups = {name: value for name, value in group_metrics(drawn.groups).items() if value is not None}
@@ -117,7 +120,7 @@ def _with_made_up_rewards(groups: Sequence[Group]) -> list[Group]:
         whole = tuple(dataclasses.replace(each, stop_reason="stop") for each in episode.trajectories)
         return Episode(whole, reward=index % 2, reward_parts={ENVIRONMENT: index % 2})
 
-    return [Group(group.task, tuple(member(*each) for each in enumerate(group.episodes))) for group in groups]
+    return [Group(g.task, tuple(member(*each) for each in enumerate(g.episodes)), g.source) for g in groups]
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
-"""The reward stage of a step: scores groups of episodes with weighted reward functions."""
+"""Calls weighted reward functions on a batch of completions, within a time limit, and explains their failures."""
 
 import asyncio
-import contextlib
+import copy
 import dataclasses
 import inspect
 import subprocess
@@ -10,19 +10,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import tenacity
 
 from tpu_grpo.errors import InputError, RunError, asked_wait, may_pass
-from tpu_grpo.records import CONVERSATION, Episode, Group, StopReason, Task
+from tpu_grpo.records import Task
 from tpu_grpo.rewards import hints, results
-from tpu_grpo.rewards.builtin import STARTS_IN_THINKING
-from tpu_grpo.rewards.keywords import STYLES, Completion, Keywords, RewardBatch, RewardFunction, RunState
-from tpu_grpo.system import hosts, terminal, watchdog
+from tpu_grpo.rewards.keywords import STYLES, Completion, Keywords, RewardBatch, RewardFunction, RunState, ground_truth
+from tpu_grpo.system import terminal, watchdog
 from tpu_grpo.system.time_limit import EventLoop, TimeLimitReached, call_within
 from tpu_grpo.system.user_code import describe_exception
-from tpu_grpo.tasks.rows import prefill
-from tpu_grpo.tasks.thinking import leaves_thinking_open
+from tpu_grpo.tasks.columns import value_at
 
 type _Samples = Sequence[Completion]
 type _Values = list[float | None]
@@ -42,6 +39,7 @@ class Score:
 
     total: float | None
     parts: dict[str, float | None]
+    reasons: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 class _CallFailed(Exception):
@@ -49,16 +47,25 @@ class _CallFailed(Exception):
 
 
 class RewardCaller:
-    """Calls each reward function once a batch, giving each call `timeout` seconds. It retries a passing fault."""
+    """Calls each reward function once a batch, giving each call `timeout` seconds. It retries a passing fault.
 
-    def __init__(self, rewards: Sequence[RewardFunction], timeout: float | None, run: RunState | None = None) -> None:
+    The callers of a run share one `loop`, as their functions may share a client.
+    """
+
+    def __init__(
+        self,
+        rewards: Sequence[RewardFunction],
+        timeout: float | None,
+        run: RunState | None = None,
+        loop: EventLoop | None = None,
+    ) -> None:
         names = [reward.name for reward in rewards]
         if len(set(names)) < len(names):
             raise InputError(f"Two rewards are called {max(names, key=names.count)!r}. Give one a `name`.")
         self._rewards, self._timeout = tuple(rewards), timeout
         self.run = run or RunState()
-        self._loop = EventLoop()
-        self._retries = 0
+        self._loop = loop or EventLoop()
+        self._retried: list[str] = []
         self.keywords = Keywords(self._rewards)
 
     @property
@@ -82,14 +89,33 @@ class RewardCaller:
             return []
         self.keywords.notice([sample.task for sample in samples])
         parts: dict[str, _Values] = {reward.name: [] for reward in self._rewards}
+        reasons: list[dict[str, str]] = [{} for _ in samples]
         for reward in self._rewards:
-            parts[reward.name], others = self._score_with(reward, samples)
-            for key, values in others.items():
+            parts[reward.name], logged = self._score_with(reward, samples)
+            for of_sample, reason in zip(reasons, results.reasons(logged, len(samples)), strict=True):
+                if reason:
+                    of_sample[reward.name] = reason
+            for key, values in results.numbers(logged, len(samples)).items():
                 name = f"{reward.name}/{key}"
                 while name in parts:  # a label may have a slash too
                     name += "_"
                 parts[name] = values
-        return [self._combine({name: values[i] for name, values in parts.items()}) for i in range(len(samples))]
+        by_sample = [{name: values[i] for name, values in parts.items()} for i in range(len(samples))]
+        return [Score(self._total(each), each, why) for each, why in zip(by_sample, reasons, strict=True)]
+
+    def expected_answer(self, task: Task) -> object:
+        """From where these functions are likely to read it."""
+        styles = {reward.style for reward in self._rewards}
+        if "verl" in styles:
+            return ground_truth(task, self.run)
+        answer = self.run.answer(task)
+        return value_at(task.columns, "solution") if "trl" in styles and answer is None else answer
+
+    def with_answer_column(self, column: str | None) -> "RewardCaller":
+        """A caller of the same functions, for tasks that keep their answers there. Its retries count as this one's."""
+        other = copy.copy(self)
+        other.run = dataclasses.replace(self.run, answer_column=column)
+        return other
 
     def at_step(self, done: int, steps: int) -> None:
         """Says how far the run has come, for the functions that ask."""
@@ -97,20 +123,21 @@ class RewardCaller:
 
     def take_retries(self) -> int:
         """How many calls were repeated after a passing fault, since this was last asked."""
-        retries, self._retries = self._retries, 0
+        retries = len(self._retried)
+        self._retried.clear()
         return retries
 
     def close(self) -> None:
         """Ends the event loop of the async functions."""
         self._loop.close()
 
-    def _combine(self, parts: dict[str, float | None]) -> Score:
+    def _total(self, parts: dict[str, float | None]) -> float | None:
         pairs = [(reward.weight, parts[reward.name]) for reward in self._rewards]
         terms = [weight * value for weight, value in pairs if value is not None]
-        return Score(sum(terms) if terms else None, parts)
+        return sum(terms) if terms else None
 
-    def _score_with(self, reward: RewardFunction, samples: _Samples) -> tuple[_Values, dict[str, _Values]]:
-        """The function's rewards, and its other numbers by name."""
+    def _score_with(self, reward: RewardFunction, samples: _Samples) -> tuple[_Values, dict[str, list[object]]]:
+        """The function's rewards, and what else it told of the samples, by name."""
         try:
             values, logged = self._call_patiently(reward, samples)
         except TimeLimitReached:
@@ -127,7 +154,7 @@ class RewardCaller:
             ) from cause.__cause__
         pairs = zip(values, samples, strict=True)
         rewards = [results.as_reward(value, reward.name, sample.task.id) for value, sample in pairs]
-        return rewards, results.numbers(logged, len(samples))
+        return rewards, logged
 
     def _advice(self, reward: RewardFunction, failure: _CallFailed) -> str:
         if isinstance(failure.__cause__, subprocess.SubprocessError):
@@ -145,7 +172,7 @@ class RewardCaller:
         self, reward: RewardFunction, samples: _Samples
     ) -> tuple[list[object], dict[str, list[object]]]:
         def announce(state: tenacity.RetryCallState) -> None:
-            self._retries += 1
+            self._retried.append(reward.name)
             failure = state.outcome.exception() if state.outcome else None
             text = f"Reward {reward.name!r} {failure}. Trying again in {state.upcoming_sleep:g} s."
             terminal.warn(text, this_host_only=True)
@@ -177,10 +204,6 @@ class RewardCaller:
                 raise _CallFailed(f"raised {describe_exception(error, reward.function)}") from error
 
         result = call_within(seconds, run, self._too_slow(reward, samples))
-        if one_by_one:
-            if any(isinstance(each, Mapping) and "score" not in each for each in result):
-                raise _CallFailed("returned a dict without the key 'score'")
-            return results.split_scores(result)
         if callable(result) and reward.style == "text":
             raise _CallFailed("returned a function, not a list (`style: trl` would use that as the reward function)")
         values = result.tolist() if hasattr(result, "tolist") else result
@@ -188,7 +211,10 @@ class RewardCaller:
             raise _CallFailed(f"returned {result!r:.60}, not a list")
         if len(values) != len(samples):
             raise _CallFailed(f"returned {len(values)} value(s) for {len(samples)} completion(s)")
-        return list(values), batch.logged
+        if any(isinstance(each, Mapping) and "score" not in each for each in values):
+            raise _CallFailed("returned a dict without the key 'score'")
+        scores, others = results.split_scores(values)
+        return scores, batch.logged | others
 
     def _call_for_each(self, reward: RewardFunction, keywords: Mapping[str, list[object]], count: int) -> list[object]:
         """The calls of an async function run at the same time."""
@@ -241,73 +267,6 @@ class RewardCaller:
             f"Reward {reward.name!r} did not finish within {self._timeout or 0:g} s on "
             f"{_name_tasks(samples)}. Fix it if it hangs, or raise run.reward_timeout if it is slow."
         )
-
-
-def score_groups(
-    rewards: RewardCaller, groups: Sequence[Group], meanwhile: contextlib.AbstractContextManager[None] | None = None
-) -> list[Group]:
-    """Adds the reward functions' total to what each episode earned in play. Each host scores a share of the groups.
-
-    `meanwhile` surrounds the calls of the functions, in which the hosts do not talk to one another.
-    """
-    waiting = contextlib.ExitStack()
-
-    def score_share(share: Sequence[Group]) -> list[Score]:
-        with meanwhile or contextlib.nullcontext():
-            own = _scores(rewards, share)
-        waiting.enter_context(watchdog.allowing(rewards.longest_scoring))  # for the other hosts' shares
-        return own
-
-    with waiting:
-        scores = iter(hosts.divided(score_share, groups))
-    scored = []
-    for group in groups:
-        episodes = [episode if episode.error else _with_score(episode, next(scores)) for episode in group.episodes]
-        scored.append(Group(group.task, _with_stand_ins(episodes, rewards.neutral_weights)))
-    return scored
-
-
-def count_retries(rewards: RewardCaller) -> int:
-    """The calls that all hosts have repeated since the last count."""
-    return sum(hosts.gather(rewards.take_retries()))
-
-
-def _scores(rewards: RewardCaller, groups: Sequence[Group]) -> list[Score]:
-    """One for each episode that did not fail."""
-    sound = [(group.task, episode) for group in groups for episode in group.episodes if not episode.error]
-    return rewards.score([_completion(task, episode) for task, episode in sound])
-
-
-def _completion(task: Task, episode: Episode) -> Completion:
-    sampled = [each.tokens[each.sampled] for each in episode.trajectories]
-    ids = np.concatenate(sampled) if sampled else ()
-    stop_reason: StopReason = "length" if episode.truncated else "stop"
-    return Completion(_with_episode_columns(task, episode), episode.completion, ids, stop_reason, episode.messages)
-
-
-def _with_episode_columns(task: Task, episode: Episode) -> Task:
-    columns = dict(task.columns)
-    if episode.messages:
-        columns[CONVERSATION] = list(episode.messages)
-    if episode.starts_in_thinking or leaves_thinking_open(prefill(task) or ""):
-        columns[STARTS_IN_THINKING] = True
-    return dataclasses.replace(task, columns=columns)
-
-
-def _with_score(episode: Episode, score: Score) -> Episode:
-    terms = [term for term in (episode.reward, score.total) if term is not None]
-    parts = {**episode.reward_parts, **score.parts}
-    return dataclasses.replace(episode, reward=sum(terms) if terms else None, reward_parts=parts)
-
-
-def _with_stand_ins(group: Sequence[Episode], weights: Mapping[str, float]) -> tuple[Episode, ...]:
-    means = {}
-    for name, weight in weights.items():
-        scores = [score for episode in group if (score := episode.reward_parts.get(name)) is not None]
-        if scores:
-            means[name] = weight * float(np.mean(scores))
-    missing = [{name: means[name] for name in means if each.reward_parts.get(name) is None} for each in group]
-    return tuple(dataclasses.replace(each, stand_ins=found) for each, found in zip(group, missing, strict=True))
 
 
 async def _gathered(started: Sequence[object]) -> list[object]:

@@ -2,10 +2,13 @@
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import SupportsFloat
 
 from tpu_grpo.errors import InputError
+
+_REASON = "reason"
+_LONGEST_REASON = 2000
 
 
 def as_reward(value: object, name: str, task_id: str) -> float | None:
@@ -24,6 +27,11 @@ def as_reward(value: object, name: str, task_id: str) -> float | None:
     )
 
 
+def is_given_by(name: str, labels: Iterable[str]) -> bool:
+    """Whether this names the reward of a function with one of these labels, or another of its numbers."""
+    return any(f"{name}/".startswith(f"{label}/") for label in labels)
+
+
 def split_scores(results: Sequence[object]) -> tuple[list[object], dict[str, list[object]]]:
     """Of results that may be dicts, as in verl: each `score`, and the other values by key."""
     dicts = [result if isinstance(result, Mapping) else {"score": result} for result in results]
@@ -35,6 +43,21 @@ def numbers(logged: Mapping[str, Sequence[object]], count: int) -> dict[str, lis
     """Of the lists that have `count` values, those with a number among them. All else in them becomes None."""
     found = {name: list(map(_finite, values)) for name, values in logged.items() if len(values) == count}
     return {name: values for name, values in found.items() if any(value is not None for value in values)}
+
+
+def reasons(logged: Mapping[str, Sequence[object]], count: int) -> list[str | None]:
+    """What the function said of each sample under the name `reason`. A long text loses its middle."""
+    given = logged.get(_REASON, ())
+    return (
+        [_shortened(each) if isinstance(each, str) else None for each in given]
+        if len(given) == count
+        else [None] * count
+    )
+
+
+def _shortened(text: str) -> str:
+    half = _LONGEST_REASON // 2
+    return text if len(text) <= _LONGEST_REASON else f"{text[:half]} [...] {text[-half:]}"
 
 
 def _finite(value: object) -> float | None:

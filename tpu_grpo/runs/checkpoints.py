@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import hashlib
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol, Self
 
 import jax
@@ -25,6 +25,7 @@ from tpu_grpo.runs import lock, storage
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.system import devices, hosts, terminal
 from tpu_grpo.tasks import buckets
+from tpu_grpo.tasks.order import Place
 
 FORMAT_VERSION = 1
 
@@ -50,10 +51,27 @@ class Progress:
     history: Sequence[Sequence[Any]] = ()
     keep_rate: float | None = None
     """Of dynamic sampling. A checkpoint need not have it."""
+    places: Mapping[str, Place] | None = None
+    """Of the sources, by name. A checkpoint need not have them either."""
 
 
 class DamagedCheckpoint(RunError):
     """This checkpoint cannot be read, though an earlier one may be."""
+
+
+@dataclasses.dataclass
+class _Retention:
+    """Which checkpoints stay: the `newest` few, and the `spared` ones. Orbax asks at each save."""
+
+    newest: int
+    spared: set[int] = dataclasses.field(default_factory=set)
+
+    def kept(self, steps: Sequence[int]) -> set[int]:
+        return {*sorted(steps)[-self.newest :], *self.spared}
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: object) -> list[bool]:
+        kept = self.kept([each.step for each in checkpoints])
+        return [each.step in kept for each in checkpoints]
 
 
 class Checkpoints:
@@ -64,7 +82,8 @@ class Checkpoints:
         self._base = checksum(base_weights)
         self.restored = self._restore()
         self._saved = self.restored.step
-        options = ocp.CheckpointManagerOptions(max_to_keep=run.keep_checkpoints, cleanup_tmp_directories=True)
+        self._retention = _Retention(run.keep_checkpoints)
+        options = ocp.CheckpointManagerOptions(preservation_policy=self._retention, cleanup_tmp_directories=True)
         with storage.writing(folder.checkpoints):
             # Pathways' workers write plain arrays, which nothing could read back if they were labelled OCDBT.
             arrays = {name: ocp.StandardCheckpointHandler(use_ocdbt=not devices.uses_pathways()) for name in _ITEMS}
@@ -79,7 +98,18 @@ class Checkpoints:
         if kind is None or issubclass(kind, KeyboardInterrupt) or jax.process_count() == 1:
             lock.raise_if_lost(self._folder.checkpoints)
             with storage.write_errors_explained(self._folder.checkpoints):
+                if kind is None:
+                    self._drop_beaten()
                 self._manager.close()
+
+    @property
+    def steps(self) -> list[int]:
+        """Those that are saved, or being saved."""
+        return sorted(self._manager.all_steps())
+
+    def spare(self, steps: Collection[int]) -> None:
+        """From now on these checkpoints stay, beside the newest. Those that were spared before may go."""
+        self._retention.spared = set(steps)
 
     def save_if_due(self, progress: Progress) -> None:
         """Saves every `run.checkpoint_every` steps, and raises if an earlier save has failed meanwhile."""
@@ -105,9 +135,18 @@ class Checkpoints:
                 force=True,
             )
 
+    def _drop_beaten(self) -> None:
+        """Orbax deletes only when it saves, and the last step may have become the best after that."""
+        self._manager.wait_until_finished()
+        kept = self._retention.kept(self.steps)
+        for step in self.steps if self._saved != self.restored.step else ():
+            if step not in kept:
+                self._folder.flush()  # the evaluation that has beaten it
+                self._manager.delete(step)
+
     def _restore(self) -> Progress:
         folder = self._folder
-        paths, damaged = hosts.on_leader(lambda: saved_steps(folder)), []
+        paths, damaged = hosts.on_leader(folder.saved_checkpoints), []
         if folder.leader and folder.checkpoints.exists():
             for path in folder.checkpoints.glob(f"*{ocp.utils.TMP_DIR_SUFFIX}*"):
                 terminal.warn(f"The checkpoint {path} is half-written. The run goes back to the one before.")
@@ -135,7 +174,8 @@ class Checkpoints:
                 x.delete()
         params = read_item(path, record, "params", params)
         self._holder.state = params, read_item(path, record, "optimizer", opt_state)
-        return Progress(record["step"], record["position"], record["history"], record.get("keep_rate"))
+        places = record.get("places") and {name: Place(**place) for name, place in record["places"].items()}
+        return Progress(record["step"], record["position"], record["history"], record.get("keep_rate"), places)
 
 
 def _set_aside(path: epath.Path) -> None:
@@ -145,7 +185,7 @@ def _set_aside(path: epath.Path) -> None:
 
 def restore_weights[T](folder: RunFolder, step: int | None, like: T, base_weights: Arrays) -> tuple[int, T]:
     """The given step's weights, or the newest sound ones. It changes nothing, so the run may be live."""
-    paths, base = saved_steps(folder), checksum(base_weights)
+    paths, base = folder.saved_checkpoints(), checksum(base_weights)
     for path in paths:
         if step in (None, int(path.name)):
             try:
@@ -155,12 +195,6 @@ def restore_weights[T](folder: RunFolder, step: int | None, like: T, base_weight
     saved = ", ".join(path.name for path in paths) or "none"
     wanted = "checkpoint" if step is None else f"checkpoint of step {step}"
     raise InputError(f"{folder.path} has no sound {wanted}. Saved steps: {saved}.")
-
-
-def saved_steps(folder: RunFolder) -> list[epath.Path]:
-    """The checkpoints, newest first."""
-    paths = folder.checkpoints.iterdir() if folder.checkpoints.exists() else ()
-    return sorted((path for path in paths if path.name.isdigit()), key=lambda path: -int(path.name))
 
 
 def read_record(path: epath.Path, base_checksum: str) -> Fields:
@@ -194,6 +228,11 @@ def read_item[T](path: epath.Path, record: Fields, name: str, like: T) -> T:
         if checksum(arrays) != record["checksums"][name]:
             raise ValueError(f"the checksum of its {name} is wrong")
     return jax.tree.unflatten(jax.tree.structure(like), [arrays[key] for key in target])
+
+
+def size_of(arrays: object) -> int:
+    """The bytes of a tree of arrays."""
+    return sum(x.nbytes for x in jax.tree.leaves(arrays))
 
 
 def checksum(arrays: Arrays) -> str:

@@ -6,7 +6,7 @@ held-out tasks, prompts and random numbers.
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from etils import epath
@@ -16,6 +16,9 @@ from tpu_grpo.config.schema import Config
 from tpu_grpo.protocols import Fields
 from tpu_grpo.records import ENVIRONMENT
 from tpu_grpo.runs import storage
+from tpu_grpo.runs.evaluations.statistics import Evaluation
+from tpu_grpo.tasks.order import Place, place_after
+from tpu_grpo.tasks.stream import Supply
 
 if TYPE_CHECKING:
     from tpu_grpo.runs.folder import RunFolder
@@ -45,6 +48,12 @@ def completed_identity(stored: Fields, wanted: Fields) -> Fields:
     return {TOKENIZER: wanted.get(TOKENIZER)} | stored
 
 
+def places(position: int, supplies: Mapping[str, Supply], seed: int) -> dict[str, Place]:
+    """Of a checkpoint that holds only how many tasks were drawn. Its run had one source, taken to be the first."""
+    name, supply = next(iter(supplies.items()))
+    return {name: place_after(position, supply.tasks, seed, supply.shuffle, supply.origin)}
+
+
 def run_id(run: "RunFolder") -> str:
     """Under which Weights & Biases knows the run. One that recorded none is known by its path."""
     return run.fingerprint(RUN_ID) or hashlib.sha256(str(run.path).encode()).hexdigest()[:16]
@@ -66,14 +75,14 @@ def reward_weights(config: Config) -> dict[str, float]:
     return {ENVIRONMENT: 1.0} | {reward.label: reward.weight for reward in config.rewards}
 
 
-def graded_differently(evaluation: Fields) -> bool:
-    """Whether this line of eval.jsonl was graded and counted by other rules. Those recorded no weights."""
-    return evaluation.get("weights") is None
+def graded_differently(evaluation: Evaluation) -> bool:
+    """Whether it was graded and counted by other rules. Those recorded no weights."""
+    return evaluation.weights is None
 
 
-def doubtful_baseline(evaluations: Sequence[Fields]) -> Fields | None:
+def doubtful_baseline(evaluations: Sequence[Evaluation]) -> Evaluation | None:
     """The base model's evaluation, if it stands only where the base model earns the very same rewards now."""
-    return next((first for first in evaluations[:1] if first["step"] == 0 and graded_differently(first)), None)
+    return next((first for first in evaluations[:1] if first.step == 0 and graded_differently(first)), None)
 
 
 def _trained_without(run: "RunFolder | None", key: str) -> bool:

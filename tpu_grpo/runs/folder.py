@@ -5,18 +5,22 @@ import functools
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from etils import epath
 
 from tpu_grpo.config.limits import CEILINGS
-from tpu_grpo.config.loading import Override, build_config, by_key, dump_config, load_config, parse_sections
+from tpu_grpo.config.loading import Override, build_config, dump_config, load_config, parse_sections
 from tpu_grpo.config.schema import Config
 from tpu_grpo.errors import InputError, classified
 from tpu_grpo.protocols import Fields
-from tpu_grpo.runs import earlier_releases, log_lines, storage
+from tpu_grpo.runs import earlier_releases, identity, log_lines, storage
+from tpu_grpo.runs.earlier_releases import RUN_ID
+from tpu_grpo.runs.evaluations.best import BEST, Standings, has_given_up
+from tpu_grpo.runs.evaluations.store import COMPLETIONS, EvaluationStore
+from tpu_grpo.runs.identity import Fingerprints
 from tpu_grpo.runs.lock import lock
-from tpu_grpo.system import redaction, terminal
+from tpu_grpo.system import terminal
 from tpu_grpo.tasks import buckets
 
 
@@ -28,11 +32,12 @@ class RunFolder:
         self.path, self.leader = storage.locate(path), leader
         buckets.check_readable(self.path)
         self.checkpoints, self.identity = self.path / "checkpoints", self.path / "identity.json"
+        self._holdouts = self.path / "holdout.json"
         self._metrics_file = self.path / "metrics.jsonl"
         self.metrics = storage.Log(self._metrics_file, leader, log_lines.MetricsLine)
         self.samples = storage.Log(self.path / "samples.jsonl", leader, log_lines.SampleLine)
-        self.evaluations = storage.Log(self.path / "eval.jsonl", leader, log_lines.EvaluationLine)
-        self._logs = (self.metrics, self.samples, self.evaluations)
+        self.groups = storage.Log(self.path / "groups.jsonl", leader, log_lines.GroupsLine)
+        self.evaluations = EvaluationStore(self.path, leader)
         self._config_file = self.path / "config.yaml"
         self._config: Config | None = None
 
@@ -44,6 +49,30 @@ class RunFolder:
         """Whether there is any checkpoint, sound or not."""
         return self.checkpoints.exists() and any(self.checkpoints.iterdir())
 
+    def saved_checkpoints(self) -> list[epath.Path]:
+        """The checkpoints' folders, newest first."""
+        paths = self.checkpoints.iterdir() if self.checkpoints.exists() else ()
+        return sorted((path for path in paths if path.name.isdigit()), key=lambda path: -int(path.name))
+
+    def saved_steps(self) -> list[int]:
+        """Their steps, oldest first."""
+        return sorted(int(path.name) for path in self.saved_checkpoints())
+
+    def chosen_step(self, step: int | str | None, measure: str) -> int | None:
+        """That of the checkpoint which is asked for. `BEST` goes by `measure`, and None stays, for the last."""
+        saved = self.saved_steps()
+        if step == BEST:
+            evaluations = self.evaluations.read()
+            best = Standings(measure, evaluations).best(saved)
+            if best is None:
+                reason = f"none has a score for run.best_by ({measure})" if evaluations else "it has no evaluations"
+                raise InputError(f"{self.path} has no best checkpoint: {reason}. Saved steps: {saved or 'none'}.")
+            terminal.say(str(best))
+            return best.step
+        if step is not None and step not in saved:
+            raise InputError(f"{self.path} has no checkpoint of step {step!r}. Saved steps: {saved or 'none'}.")
+        return None if step is None else int(step)
+
     def has_trained(self) -> bool:
         """Whether a run has taken a step here. Until then, any other run may take the folder."""
         return self.holds_run() and (any(self.logged_metrics()) or self.has_checkpoints())
@@ -54,11 +83,15 @@ class RunFolder:
 
     def fingerprint(self, name: str) -> str | None:
         """One of the fingerprints with which the run was started, or None if no run has started here."""
-        try:
-            with buckets.explained(self.identity):
-                return _stored_identity(self.identity).get(name) if self.holds_run() else None
-        except OSError as error:
-            raise classified(error, f"Cannot read {self.identity}: {error}.") from error
+        return _read_object(self.identity).get(name)
+
+    def data_changes(self) -> list[Fields]:
+        """Those that the run has accepted, as in `identity.data_changes`, each with the last `step` before it."""
+        return _read_object(self.identity).get(identity.DATA_CHANGES, [])
+
+    def holdouts(self) -> Fields:
+        """Which tasks the run has held out of each source, as last recorded. Empty until it has trained."""
+        return _read_object(self._holdouts) if self.has_trained() else {}
 
     def config(self, overrides: Sequence[Override] = ()) -> Config:
         """The stored config, with `key=value` overrides. The file is read and parsed only once."""
@@ -79,34 +112,54 @@ class RunFolder:
 
     def record(self, config: Config) -> None:
         """Makes this the stored config."""
+        config = _as_stored(config)
         storage.write_whole(self._config_file, dump_config(config))
         earlier_releases.protect_credentials(config, self._config_file)
         self._config, self._sections = config, config.model_dump()
 
-    def continue_with(self, config: Config, step: int) -> None:
-        """Goes back to `step`, and records the settings if any step will use them."""
+    def continue_with(self, config: Config, step: int, fingerprints: Fingerprints, holdouts: Fields) -> None:
+        """Goes back to `step`, and records the settings and the tasks if any step will use them."""
         if not self.leader:
             return
         logged = 0 if step else sum(1 for _ in self.metrics.read())
         if logged:
             terminal.warn(f"{self.path} has no checkpoint, so its {logged} steps are done again.")
-        stored = self.config()
-        changes = _differences(_settings(stored), _settings(config))
+        stored, known, wanted = self.config(), _read_object(self.identity), identity.identity_of(config, fingerprints)
+        new_data = identity.data_changes(stored, known, config, wanted)
+        changes = [*identity.changed_settings(stored, _as_stored(config)), *map(identity.describe_change, new_data)]
+        if (step < config.train.steps or not new_data) and holdouts != _read_object(self._holdouts):
+            storage.write_whole(self._holdouts, json.dumps(holdouts) + "\n")
         if step >= config.train.steps:
             terminal.say(f"The run has done {step} steps already, so there is nothing to train.")
             if changes:
-                terminal.warn("\n".join(["To use these settings, choose another run.dir or more steps:", *changes]))
-        elif stored != config:
+                terminal.warn("\n  ".join(["To use these settings, choose another run.dir or more steps:", *changes]))
+        else:
             if changes:
-                terminal.say("\n".join([f"New settings from step {step + 1} on:", *changes]))
-            self.record(config)
-        for log in self._logs:
+                terminal.say("\n  ".join([f"New settings from step {step + 1} on:", *changes]))
+            self._record_sources(known, wanted, new_data, step, renamed=stored.sources.keys() != config.sources.keys())
+            if stored != _as_stored(config):
+                self.record(config)
+        for log in (self.metrics, self.samples, self.groups, self.evaluations):
             # With no checkpoint, even the evaluation before training starts afresh: its settings may be new.
             log.rewind(step or -1)
 
+    def _record_sources(self, known: Fields, wanted: Fields, new_data: list[Fields], step: int, renamed: bool) -> None:
+        """A change that lay after `step` now holds from there on, and one before the first step is none."""
+        earlier = known.get(identity.DATA_CHANGES, [])
+        changes = [each | {"step": min(each.get("step", step), step)} for each in [*earlier, *new_data] if step]
+        if new_data or renamed or changes != earlier:
+            # What a run started without, it goes on without. See `earlier_releases`.
+            lacking = {earlier_releases.TOKENIZER} - known.keys()
+            kept = {key: value for key, value in wanted.items() if key not in lacking}
+            self.write_identity(kept | {RUN_ID: known.get(RUN_ID), identity.DATA_CHANGES: changes})
+
+    def write_identity(self, content: Fields) -> None:
+        """Replaces identity.json."""
+        storage.write_whole(self.identity, json.dumps(content, indent=2) + "\n")
+
     def flush(self) -> None:
         """Makes the logs durable."""
-        for log in self._logs:
+        for log in (self.metrics, self.samples, self.groups, self.evaluations.log):
             log.flush()
 
 
@@ -121,7 +174,7 @@ def find_config(name: str, overrides: Sequence[Override] = ()) -> Config:
 
 
 @contextlib.contextmanager
-def claim(config: Config, fingerprints: Mapping[str, str | None]) -> Iterator[RunFolder]:
+def claim(config: Config, fingerprints: Fingerprints) -> Iterator[RunFolder]:
     """Locks `run.dir`, checks that it is new or holds this same run, and records the config."""
     path = storage.locate(config.run.dir)
     storage.check_writable(path)
@@ -133,11 +186,7 @@ def claim(config: Config, fingerprints: Mapping[str, str | None]) -> Iterator[Ru
         folder = RunFolder(config.run.dir)  # read under the lock, whatever was read before
         # A resumed run may yet be refused, and then must leave the folder as it was.
         if not would_resume(folder, config, fingerprints):
-            identity = _identity(config, fingerprints)
-            storage.write_whole(
-                folder.identity,
-                json.dumps(identity | {earlier_releases.RUN_ID: uuid.uuid4().hex[:16]}, indent=2) + "\n",
-            )
+            folder.write_identity(identity.identity_of(config, fingerprints) | {RUN_ID: uuid.uuid4().hex[:16]})
             folder.record(config)
         try:
             yield folder
@@ -145,7 +194,7 @@ def claim(config: Config, fingerprints: Mapping[str, str | None]) -> Iterator[Ru
             folder.flush()
 
 
-def would_resume(folder: RunFolder, config: Config, fingerprints: Mapping[str, str | None]) -> bool:
+def would_resume(folder: RunFolder, config: Config, fingerprints: Fingerprints) -> bool:
     """Whether this config continues the folder's run, or else starts one. Raises InputError if it can do neither."""
     if not folder.holds_run():
         taken = [name for name in _RUN_FILES if (folder.path / name).exists()]
@@ -156,29 +205,13 @@ def would_resume(folder: RunFolder, config: Config, fingerprints: Mapping[str, s
     if not folder.has_trained():
         return False
     stored = folder.config()  # it refuses a later format
-    _check_same(_stored_identity(folder.identity), _identity(config, fingerprints), folder)
-    _refuse_if_only_logs_remain(folder, stored.train.steps)
+    identity.data_changes(stored, _read_object(folder.identity), config, identity.identity_of(config, fingerprints))
+    _refuse_if_only_logs_remain(folder, stored)
     return True
 
 
-_RUN_FILES = ("config.yaml", "metrics.jsonl", "samples.jsonl", "eval.jsonl", "checkpoints", "report.html")
-
-
-def _identity(config: Config, fingerprints: Mapping[str, str | None]) -> Fields:
-    """What must not change for a checkpoint to mean the same thing."""
-    model = config.model
-    identity = {
-        "model.name": model.name,
-        "model.lora": model.lora.model_dump(exclude_none=True) if model.lora else None,
-        "model.maxtext": model.maxtext.model_dump(exclude={"overrides"}) if model.maxtext else None,
-        "model.dtype": model.dtype if model.lora else None,  # a frozen base is stored in it
-        **fingerprints,
-        "data.system_prompt": config.data.system_prompt,
-        "data.template_kwargs": config.data.template_kwargs,
-        "data.shuffle": config.data.shuffle,
-        "run.seed": config.run.seed,
-    }
-    return json.loads(json.dumps(identity))
+_LOGS = ("metrics.jsonl", "samples.jsonl", "groups.jsonl", "eval.jsonl")
+_RUN_FILES = ("config.yaml", *_LOGS, "holdout.json", "checkpoints", COMPLETIONS, "report.html")
 
 
 def check_adapters(trained: Config, wanted: Config) -> None:
@@ -187,40 +220,31 @@ def check_adapters(trained: Config, wanted: Config) -> None:
         raise InputError(f"The run was trained with model.lora ({trained.model.lora}), which cannot change now.")
 
 
-def _stored_identity(file: epath.Path) -> Fields:
-    content = file.read_bytes()
+def _as_stored(config: Config) -> Config:
+    """New tasks are accepted for one start. Stored, that would let any later change pass unnoticed."""
+    return config.model_copy(update={"run": config.run.model_copy(update={"accept_new_data": False})})
+
+
+def _read_object(file: epath.Path) -> Fields:
+    """A JSON file's, which is empty if there is no such file."""
+    try:
+        with buckets.explained(file):
+            content = file.read_bytes() if file.exists() else b"{}"
+    except OSError as error:
+        raise classified(error, f"Cannot read {file}: {error}.") from error
     try:
         return dict(json.loads(content))
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{file} is damaged ({error}). Restore it, or choose another run.dir.") from error
 
 
-def _refuse_if_only_logs_remain(folder: RunFolder, steps: int) -> None:
+def _refuse_if_only_logs_remain(folder: RunFolder, stored: Config) -> None:
     """An unfinished run with no checkpoint starts again, as it must after an early pre-emption."""
     if folder.has_checkpoints() or not (folder.path / "report.html").exists():
         return
-    if any(record["step"] >= steps for record in folder.logged_metrics()):
+    gave_up = has_given_up(stored, folder.evaluations.read())
+    if gave_up or any(record["step"] >= stored.train.steps for record in folder.logged_metrics()):
         raise InputError(
             f"{folder.path} holds a finished run without its checkpoints, and starting again would replace its logs. "
             "Choose another run.dir, or delete that folder."
         )
-
-
-def _settings(config: Config) -> Fields:
-    """By dotted key, without the two that say only where and how far the run goes."""
-    return {key: value for key, value in by_key(config).items() if key not in ("run.dir", "train.steps")}
-
-
-def _differences(old: Fields, new: Fields) -> list[str]:
-    was, now = redaction.without_secrets(old), redaction.without_secrets(new)
-    return [f"  {key}: was {was.get(key)!r}, now {now[key]!r}" for key in new if old.get(key) != new[key]]
-
-
-def _check_same(stored: Fields, wanted: Fields, folder: RunFolder) -> None:
-    paths = [str(identity.get("model.name")) for identity in (stored, wanted)]
-    if all(map(os.path.isabs, paths)) and len(set(map(os.path.basename, paths))) == 1:
-        stored = stored | {"model.name": paths[1]}  # the folder has moved; a checkpoint checks the weights themselves
-    changes = _differences(earlier_releases.completed_identity(stored, wanted), wanted)
-    if changes:
-        lines = [f"{folder.path} holds a different run:", *changes]
-        raise InputError("\n".join([*lines, "Restore those settings to resume it, or choose another run.dir."]))

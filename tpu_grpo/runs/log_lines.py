@@ -30,6 +30,33 @@ class SampleLine(LogLine):
     completion: str | None
     reward: float | None
     conversation: list[Fields] = []
+    rewards: dict[str, float | None] = {}
+    source: str = ""
+    answer: str | None = None
+    advantage: float | None = None
+    reasons: dict[str, str] = {}
+
+
+class GroupsLine(LogLine):
+    """A line of groups.jsonl. Each list has a value for each group of the step."""
+
+    source: list[str]
+    task_id: list[str]
+    tokens: list[int]
+    worst: list[float | None]
+    best: list[float | None]
+    full_marks: list[float]
+
+    @model_validator(mode="after")
+    def _equal_lengths(self) -> Self:
+        if (
+            len(
+                {len(each) for each in (self.source, self.task_id, self.tokens, self.worst, self.best, self.full_marks)}
+            )
+            > 1
+        ):
+            raise ValueError("its lists differ in length")
+        return self
 
 
 class _Verdicts(BaseModel):
@@ -58,9 +85,19 @@ class EvaluationLine(LogLine):
     confirms: str | None = None
     weights: dict[str, float] | None = None
     lowest: dict[str, float] | None = None
+    set: Annotated[str, Field(pattern=r"^[\w-]*$")] = ""
+    partial: bool = False
 
     @model_validator(mode="after")
     def _equal_samples(self) -> Self:
         if len({len(task.reward) for task in self.tasks}) > 1:
             raise ValueError("its tasks differ in their number of samples")
         return self
+
+
+class ResultLine(LogLine):
+    """The one line of a saved result's about.json."""
+
+    time: str
+    run: str | None
+    changes: list[str]

@@ -1,7 +1,7 @@
 """What a step's groups say about the run."""
 
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -10,6 +10,14 @@ from tpu_grpo.records import Episode, Group
 from tpu_grpo.tasks.history import PASS_REWARD, TRUE_REWARD
 
 type Metrics = dict[str, float | None]
+
+_LONGEST_ANSWER = 2000  # a row's may be megabytes of test cases
+_OF_EACH_SOURCE = {
+    "reward/mean": "reward",
+    "length/mean": "length",
+    "samples/truncated_fraction": "truncated_fraction",
+    "groups/equal_fraction": "equal_fraction",
+}
 
 
 def group_metrics(groups: Sequence[Group]) -> Metrics:
@@ -28,10 +36,7 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
         "tokens/sampled": sum(lengths),
         "entropy": _entropy(episodes),
     }
-    for name in dict.fromkeys(name for episode in episodes for name in episode.reward_parts):
-        # A sample that the function leaves to other rewards, as it does its whole group, is not its failure.
-        own = [e for e in episodes if e.reward_parts.get(name) is not None or e.reward is None or name in e.stand_ins]
-        metrics[f"rewards/{name}"] = cautious_mean([episode.reward_parts.get(name) for episode in own])
+    metrics |= _each_reward(groups)
     if any(episode.messages or episode.error for episode in episodes):
         metrics["episodes/failed"] = sum(episode.error is not None for episode in episodes)
     for name in dict.fromkeys(name for episode in episodes for name in episode.counts):
@@ -46,26 +51,48 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
     return metrics
 
 
-def sample_records(step: int, groups: Sequence[Group]) -> Iterator[Fields]:
-    """The lines of samples.jsonl for these groups, one an episode."""
-    for index, group in enumerate(groups):
-        for episode in group.episodes:
-            record = {
-                "step": step,
-                "group": index,
-                "task_id": group.task.id,
-                "prompt": group.task.messages,
-                "completion": episode.completion,
-                "reward": episode.reward,
-                "rewards": dict(episode.reward_parts),
-                "tokens": episode.num_sampled,
-                "stop_reason": "length" if episode.truncated else "stop",
-            }
-            if episode.messages:
-                record["conversation"] = episode.messages
-            if episode.error:
-                record["error"] = episode.error
-            yield record
+def source_metrics(groups: Sequence[Group], epochs: Mapping[str, float]) -> Metrics:
+    """For each source that has a name, the chief of those metrics, and how many `epochs` it has done."""
+    metrics: Metrics = {}
+    for name in filter(None, epochs):
+        own = [group for group in groups if group.source == name]
+        found = group_metrics(own) if own else {}
+        chief = {key: value for key, value in found.items() if key in _OF_EACH_SOURCE or key.startswith("rewards/")}
+        chief |= {"groups": len(own), "epochs": epochs[name]}
+        metrics |= {of_source(name, key): value for key, value in chief.items()}
+    return metrics
+
+
+def of_source(source: str, metric: str) -> str:
+    """What one of a step's metrics is called for a source. The unnamed one's are the step's own."""
+    return f"sources/{source}/{_OF_EACH_SOURCE.get(metric, metric)}" if source else metric
+
+
+def sample_records(
+    step: int, number: int, group: Group, answer: object, advantages: Sequence[float] | None = None
+) -> Iterator[Fields]:
+    """The lines of samples.jsonl for a step's group, one an episode. One that was not trained on has no advantages."""
+    for member, episode in enumerate(group.episodes):
+        record = {
+            "step": step,
+            "group": number,
+            "task_id": group.task.id,
+            "prompt": group.task.messages,
+            "completion": episode.completion,
+            "reward": episode.reward,
+            "rewards": dict(episode.reward_parts),
+            "tokens": episode.num_sampled,
+            "stop_reason": "length" if episode.truncated else "stop",
+        }
+        optional = {
+            "source": group.source or None,
+            "answer": None if answer is None else str(answer)[:_LONGEST_ANSWER],
+            "advantage": None if advantages is None else advantages[member],
+            "reasons": dict(episode.reasons) or None,
+            "conversation": episode.messages or None,
+            "error": episode.error,
+        }
+        yield record | {key: value for key, value in optional.items() if value is not None}
 
 
 def diagnose(metrics: Metrics) -> dict[str, str]:
@@ -104,6 +131,21 @@ def cautious_mean(rewards: Sequence[float | None]) -> float | None:
     """With each None as 0, or as the lowest reward if that is lower. None if all are None."""
     known = [reward for reward in rewards if reward is not None]
     return mean(known + [min(*known, 0.0)] * (len(rewards) - len(known))) if known else None
+
+
+def _each_reward(groups: Sequence[Group]) -> Metrics:
+    """Each function's mean over the sources that have it."""
+    sources: dict[str, set[str]] = {}
+    for group in groups:
+        for name in (name for episode in group.episodes for name in episode.reward_parts):
+            sources.setdefault(name, set()).add(group.source)
+    metrics: Metrics = {}
+    for name in sources:
+        episodes = [episode for group in groups if group.source in sources[name] for episode in group.episodes]
+        # A sample that the function leaves to other rewards, as it does its whole group, is not its failure.
+        own = [e for e in episodes if e.reward_parts.get(name) is not None or e.reward is None or name in e.stand_ins]
+        metrics[f"rewards/{name}"] = cautious_mean([episode.reward_parts.get(name) for episode in own])
+    return metrics
 
 
 def _entropy(episodes: Sequence[Episode]) -> float | None:

@@ -5,7 +5,7 @@ import contextlib
 import datetime
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
 from rich.console import Console
@@ -13,10 +13,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from tpu_grpo.config.schema import Config
 from tpu_grpo.protocols import Fields
+from tpu_grpo.records import Group
+from tpu_grpo.rewards.full_marks import marks
 from tpu_grpo.runs.dashboards import Dashboards
-from tpu_grpo.runs.evaluations.statistics import Evaluation
+from tpu_grpo.runs.difficulty import groups_line
+from tpu_grpo.runs.evaluations.store import Evaluated
 from tpu_grpo.runs.folder import RunFolder
-from tpu_grpo.runs.metrics import Metrics, diagnose
+from tpu_grpo.runs.metrics import Metrics, diagnose, group_metrics, source_metrics
 from tpu_grpo.system import terminal
 
 type Callback = Callable[[Fields], object]
@@ -32,6 +35,7 @@ class Monitor(contextlib.ExitStack):
         super().__init__()
         self._config, self._folder, self._callbacks = config, folder, callbacks
         self._dashboards = self.enter_context(Dashboards(config, folder, step))
+        self._marks = {name: marks(source) for name, source in config.sources.items()}
         self._seconds: collections.deque[float] = collections.deque(maxlen=10)
         self._warned: dict[str, int] = {}
         self._bar = _ProgressBar(step, config.train.steps)
@@ -41,12 +45,19 @@ class Monitor(contextlib.ExitStack):
         return self
 
     def stepped(
-        self, step: int, of_groups: Metrics, measured: Mapping[str, float], samples: Sequence[Fields]
+        self,
+        step: int,
+        groups: Sequence[Group],
+        measured: Mapping[str, float],
+        epochs: Mapping[str, float],
+        samples: Iterable[Fields],
     ) -> Metrics:
-        """Logs a step and some of its samples, and warns of what looks wrong. Returns its line of the log."""
-        metrics: Metrics = of_groups | {k: v if math.isfinite(v) else None for k, v in measured.items()}
+        """Logs a step and these samples, and warns of what looks wrong. Returns its line of the log."""
+        metrics = group_metrics(groups) | source_metrics(groups, epochs)
+        metrics |= {name: value if math.isfinite(value) else None for name, value in measured.items()}
         metrics["tokens/per_second"] = speed = (metrics["tokens/sampled"] or 0) / measured["time/step"]
-        self._folder.samples.append(each for each in samples if each["group"] < self._config.run.logged_groups)
+        self._folder.samples.append(samples)
+        self._folder.groups.append([groups_line(step, groups, self._marks)])
         self._folder.metrics.append([{"step": step} | metrics])
         self._dashboards.log(step, metrics)
 
@@ -64,7 +75,7 @@ class Monitor(contextlib.ExitStack):
         too_long = measured["prompts/too_long"]
         if too_long:
             warnings["long"] = f"Prompts longer than rollout.max_prompt_tokens are passed over: {too_long} here."
-        drawn = samples[-1]["group"] + 1
+        drawn = len(groups)
         kept, wanted = drawn - measured["groups/discarded"], self._config.train.prompts_per_step
         if kept < wanted:
             deciding = self._config.rl.dynamic_sampling_reward
@@ -74,7 +85,7 @@ class Monitor(contextlib.ExitStack):
                 f"whose {rewards} differ, so the step is short of groups. If that goes on, raise rl.max_draw_factor, "
                 "or use tasks that the model solves only sometimes."
             )
-        failed = [(each["task_id"], each["error"]) for each in samples if "error" in each]
+        failed = [(group.task.id, each.error) for group in groups for each in group.episodes if each.error]
         if failed:
             warnings["failed"] = (
                 f"{len(failed)} episodes are unscored. The first, of task {failed[0][0]!r}: {failed[0][1]}"
@@ -90,13 +101,12 @@ class Monitor(contextlib.ExitStack):
         for callback in self._callbacks if self._folder.leader else ():
             callback(dict(logged))
 
-    def evaluated(self, evaluation: Evaluation | None) -> None:
-        """Logs and shows an evaluation, if there was one."""
-        if evaluation is not None:
-            self._folder.evaluations.append([evaluation.as_record()])
+    def evaluated(self, results: Sequence[Evaluated]) -> None:
+        """Logs and shows a step's evaluations."""
+        self._folder.evaluations.add(results)
+        for evaluation, _ in results:
             terminal.say(evaluation.describe())
-            means = {f"eval/{name}": estimate.mean for name, estimate in evaluation.estimates().items()}
-            self._dashboards.log(evaluation.step, means | {"eval/unscored": evaluation.unscored})
+            self._dashboards.log(evaluation.step, {f"eval/{name}": mean for name, mean in evaluation.means().items()})
 
 
 class _ProgressBar:

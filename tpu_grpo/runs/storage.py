@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import fsspec
@@ -121,6 +121,13 @@ def write_whole(path: epath.Path, text: str) -> None:
         target.write_bytes(text.encode(errors="backslashreplace"))
         if target != path:
             target.replace(path)
+
+
+def write_lines(path: epath.Path, records: Sequence[Fields]) -> None:
+    """Writes a whole JSONL file, without secrets, and the folders above it."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, "".join(map(_line, redaction.hide(records))))
 
 
 def publish(files: Path, target: epath.Path) -> None:

@@ -15,6 +15,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 _SILENT_SECONDS = 10
 
 _shown_work: list[threading.Event] = []  # the `slow_work` in progress that has printed its title, outermost first
+_subjects: list[str] = []
 
 # In a notebook too, lines go to the standard streams. Rich would make a box of each.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False)
@@ -79,13 +80,23 @@ def slow_phase(title: str) -> contextlib.AbstractContextManager[None]:
     return slow_work(title, silent_seconds=_SILENT_SECONDS)
 
 
+@contextlib.contextmanager
+def warning_about(subject: str) -> Iterator[None]:
+    """Meanwhile each warning starts with these words."""
+    _subjects.append(subject)
+    try:
+        yield
+    finally:
+        _subjects.pop()
+
+
 def warn(text: str, *, this_host_only: bool = False) -> None:
     """Prints a warning: to standard error, or above the progress bar on a terminal."""
     if console.quiet and not this_host_only:  # one of several processes, which all have the same warnings
         return
     # A live progress bar redraws itself around its own console's lines only.
     target = console if console.is_terminal and not console.quiet else _errors
-    target.print(f"Warning: {printable(text)}", style="yellow")
+    target.print(f"Warning: {printable(''.join(_subjects[-1:]) + text)}", style="yellow")
 
 
 def fail(text: str) -> None:

@@ -24,7 +24,7 @@ from tpu_grpo.models.maxtext import load_maxtext
 from tpu_grpo.models.pieces import CHUNK_TOKENS
 from tpu_grpo.models.source import model_folder
 from tpu_grpo.records import ENVIRONMENT
-from tpu_grpo.rewards.calling import RewardCaller
+from tpu_grpo.rewards.stage import Callers
 from tpu_grpo.rollout.jax.rollout import JaxRollout
 from tpu_grpo.rollout.stream import Engine
 from tpu_grpo.rollout.vllm import install
@@ -44,7 +44,7 @@ class Parts:
     """What does a step's work. The cluster holds the model and the sampler."""
 
     collector: Collector
-    rewards: RewardCaller
+    rewards: Callers
     updater: Updater
     cluster: ShardedRLCluster
 
@@ -92,7 +92,7 @@ def build_parts(inputs: Inputs) -> Parts:
         prompts_per_step=config.train.prompts_per_step,
         grammar=inputs.grammar,
         schedule=Schedule(config.train, config.rl.num_iterations),
-        reward_weights={ENVIRONMENT: 1.0} | inputs.rewards.weights,
+        reward_weights={name: {ENVIRONMENT: 1.0} | caller.weights for name, caller in inputs.rewards.items()},
     )
     return Parts(collector(inputs, cluster.rollout), inputs.rewards, updater, cluster)
 
@@ -112,12 +112,12 @@ def collector(inputs: Inputs, engine: Engine) -> Collector:
     config = inputs.config
     return Collector(
         engine,
-        inputs.prompts,
+        {name: source.preparer.prompts for name, source in inputs.sources.items()},
         config.rollout,
         config.episode,
         player=inputs.player,
         grammar=inputs.grammar,
-        has_reward_functions=bool(config.rewards),
+        has_reward_functions=config.has_rewards,
         seeds_by_wave=inputs.seeds_by_wave,
     )
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tpu_grpo.config.schema import Config, Model
+from tpu_grpo.config.subjects import about
 from tpu_grpo.episodes.rehearsal import longest_addition, rehearse
 from tpu_grpo.episodes.session import Player
 from tpu_grpo.errors import InputError
@@ -16,13 +17,13 @@ from tpu_grpo.models.tensors import check_tensors
 from tpu_grpo.records import CONVERSATION, Task
 from tpu_grpo.rewards.builtin import alternatives
 from tpu_grpo.rewards.calling import Score
-from tpu_grpo.rewards.keywords import Completion, ground_truth
+from tpu_grpo.rewards.keywords import Completion
+from tpu_grpo.runs.evaluations.best import check_measure
 from tpu_grpo.system import terminal
-from tpu_grpo.tasks.columns import value_at
 from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.trainer.inputs.loading import Inputs, load_inputs
-from tpu_grpo.trainer.inputs.task_split import usable_eval_tasks
+from tpu_grpo.trainer.inputs.sources import TaskSet
 
 _TRIED_TASKS = 4
 _UNRELATED = "I do not know."
@@ -31,20 +32,40 @@ _OWN_ANSWER = "the row's own answer"
 
 def check(config: Config) -> None:
     """Loads the inputs, and prints what the model would see and how the rewards score. A fault raises."""
+    check_measure(config)
     with contextlib.closing(load_inputs(config)) as inputs:
-        tasks, prompts = inputs.tasks, inputs.prompts
-        eval_tasks = usable_eval_tasks(inputs.eval_tasks, tasks, inputs.preparer)
-        terminal.say(f"{len(tasks):,} training tasks and {len(eval_tasks):,} held-out ones.")
-        first = inputs.preparer.first(tasks, _TRIED_TASKS)
-        terminal.say(f"The first prompt, as the model sees it:\n{prompts.describe(first[0].prompt)}")
-        tried = [ready.task for ready in inputs.preparer.hooked(first, History(1), ())]
-        added = _try_player(inputs.player, tried, prompts, config) if inputs.player else 0
-        _show_lengths(list(map(inputs.preparer.length, tasks)), added, config.rollout.max_prompt_tokens)
-        for column, ids in inputs.rewards.keywords.gaps(tasks, inputs.rewards.run).items():
-            terminal.warn(f"{len(ids):,} tasks have no {column!r}, which a reward reads. The first is {ids[0]!r}.")
+        usable = inputs.usable_sets()
+        terminal.say(f"{inputs.num_tasks:,} training tasks and {sum(map(len, usable.values())):,} held-out ones.")
         _check_local_weights(config.model, inputs.architecture.tied)
-        if config.rewards:
-            _try_rewards(inputs, tried)
+        for name, source in inputs.sources.items():
+            if name:
+                terminal.say(inputs.describe_source(name))
+            with about("Source", name):
+                _check_source(inputs, source)
+        for name, own in config.eval_sets.items():
+            if name:
+                lender = f", with the rewards and the prompt of {own.eval.source}" if own.eval.source else ""
+                terminal.say(f"Set {name}: {len(usable[name]):,} tasks{lender}.")
+            if own.eval.path:
+                with about("Set", name):
+                    _warn_of_gaps(inputs.sets[name], "held-out tasks")
+
+
+def _check_source(inputs: Inputs, source: TaskSet) -> None:
+    config, preparer = inputs.config, source.preparer
+    first = preparer.first(source.tasks, _TRIED_TASKS)
+    terminal.say(f"The first prompt, as the model sees it:\n{preparer.prompts.describe(first[0].prompt)}")
+    tried = [ready.task for ready in preparer.hooked(first, History(1), ())]
+    added = _try_player(inputs.player, tried, preparer.prompts, config) if inputs.player else 0
+    _show_lengths(list(map(preparer.length, source.tasks)), added, config.rollout.max_prompt_tokens)
+    _warn_of_gaps(source, "tasks")
+    if source.rewards.weights:
+        _try_rewards(inputs, source, tried)
+
+
+def _warn_of_gaps(source: TaskSet, kind: str) -> None:
+    for column, ids in source.rewards.keywords.gaps(source.tasks, source.rewards.run).items():
+        terminal.warn(f"{len(ids):,} {kind} have no {column!r}, which a reward reads. The first is {ids[0]!r}.")
 
 
 def _try_player(player: Player, tasks: Sequence[Task], prompts: PromptBuilder, config: Config) -> int:
@@ -103,14 +124,14 @@ def _check_local_weights(model: Model, tied: bool) -> None:
     check_tensors(Path(model.name), tied=tied)
 
 
-def _try_rewards(inputs: Inputs, tasks: Sequence[Task]) -> None:
+def _try_rewards(inputs: Inputs, source: TaskSet, tasks: Sequence[Task]) -> None:
     completions = {"an empty completion": [""] * len(tasks), "an unrelated one": [_UNRELATED] * len(tasks)}
-    answers = [_answer(inputs, task) for task in tasks]
+    answers = list(map(source.rewards.expected_answer, tasks))
     if all(answer is not None for answer in answers):
-        completions[_OWN_ANSWER] = [_best_wording(inputs, *pair) for pair in zip(tasks, answers, strict=True)]
+        completions[_OWN_ANSWER] = [_best_wording(inputs, source, *pair) for pair in zip(tasks, answers, strict=True)]
     terminal.say(f"Rewards on the first {len(tasks)} tasks:")
     for label, texts in completions.items():
-        scores = _score(inputs, tasks, texts)
+        scores = _score(inputs, source, tasks, texts)
         for name in scores[0].parts:
             values = ["none" if score.parts[name] is None else f"{score.parts[name]:g}" for score in scores]
             terminal.say(f"  {name} on {label}: {', '.join(values)}")
@@ -121,36 +142,28 @@ def _try_rewards(inputs: Inputs, tasks: Sequence[Task]) -> None:
         terminal.warn("Even the rows' own answers score 0. Check that the rewards suit this data.")
 
 
-def _answer(inputs: Inputs, task: Task) -> object:
-    """From where the run's rewards are likely to read it."""
-    styles = {reward.style for reward in inputs.config.rewards}
-    if "verl" in styles:
-        return ground_truth(task, inputs.rewards.run)
-    answer = inputs.rewards.run.answer(task)
-    return value_at(task.columns, "solution") if "trl" in styles and answer is None else answer
-
-
-def _best_wording(inputs: Inputs, task: Task, answer: object) -> str:
+def _best_wording(inputs: Inputs, source: TaskSet, task: Task, answer: object) -> str:
     """The row's answer as a completion. A list may hold alternatives or be the answer itself: the rewards decide."""
     texts = [str(answer)]
     if isinstance(answer, list | tuple):
         texts = [str(first).strip() for first in alternatives(answer)[:1]] + texts
-    if any(reward.style != "text" for reward in inputs.config.rewards):  # those libraries' graders need a mark
+    rewards = inputs.config.sources[source.preparer.source].rewards
+    if any(reward.style != "text" for reward in rewards):  # those libraries' graders need a mark
         bare = texts[0].strip("$ \n")
         texts += [f"\\boxed{{{bare}}}", f"#### {bare}", f"Answer: {bare}", f"<think>.</think>\\boxed{{{bare}}}"]
     if len(texts) == 1:
         return texts[0]
-    totals = [score.total or 0.0 for score in _score(inputs, [task] * len(texts), texts)]
+    totals = [score.total or 0.0 for score in _score(inputs, source, [task] * len(texts), texts)]
     return texts[totals.index(max(totals))]
 
 
-def _score(inputs: Inputs, tasks: Sequence[Task], replies: Sequence[str]) -> list[Score]:
+def _score(inputs: Inputs, source: TaskSet, tasks: Sequence[Task], replies: Sequence[str]) -> list[Score]:
     """As if the model had written these replies, and then stopped."""
     completions = []
     for task, reply in zip(tasks, replies, strict=True):
-        ids = [*inputs.prompts.encode_text(reply), *sorted(inputs.architecture.stop_ids)[:1]]
+        ids = [*source.preparer.prompts.encode_text(reply), *sorted(inputs.architecture.stop_ids)[:1]]
         if inputs.config.episode.played:
             conversation = [*task.messages, {"role": "assistant", "content": reply}]
             task = Task(task.id, task.messages, task.columns | {CONVERSATION: conversation})
         completions.append(Completion(task, reply, ids))
-    return inputs.rewards.score(completions)
+    return source.rewards.score(completions)

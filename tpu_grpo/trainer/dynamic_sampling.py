@@ -10,8 +10,9 @@ import jax
 
 from tpu_grpo.episodes.collector import Collector, GroupStream, Seed
 from tpu_grpo.errors import InputError
-from tpu_grpo.records import Group, are_equal
-from tpu_grpo.rewards.calling import RewardCaller, score_groups
+from tpu_grpo.records import ENVIRONMENT, Group, are_equal
+from tpu_grpo.rewards.results import is_given_by
+from tpu_grpo.rewards.stage import Callers, score_groups
 from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.stream import TaskStream
 
@@ -20,26 +21,39 @@ _MARGIN = 2.0
 """Standard deviations. A task that is drawn late ends late, and the step would wait for that second tail."""
 
 
-def kept_groups(groups: list[Group], deciding_reward: str | None) -> list[Group]:
+type Deciding = Mapping[str, str]
+"""By source, the reward that must differ within a group. Where a source has none, the total alone decides."""
+
+
+def deciding_rewards(name: str | None, rewards: Callers) -> Deciding:
+    """`rl.dynamic_sampling_reward`, for each source that has that reward."""
+    if name is None:
+        return {}
+    return {source: name for source, caller in rewards.items() if is_given_by(name, [*caller.weights, ENVIRONMENT])}
+
+
+def kept_groups(groups: list[Group], deciding: Deciding) -> list[Group]:
     """Those that are trained on. It checks the reward's name, since a function names its other numbers as it runs."""
-    names = {
-        name for group in groups for each in group.episodes if each.reward is not None for name in each.reward_parts
-    }
-    if deciding_reward and names and deciding_reward not in names:
+    scored = [
+        each for group in groups if group.source in deciding for each in group.episodes if each.reward is not None
+    ]
+    names = {name for each in scored for name in each.reward_parts}
+    missing = set(deciding.values()) - names
+    if names and missing:
         raise InputError(
-            f"rl.dynamic_sampling_reward is {deciding_reward!r}, which no sample of this step has. "
+            f"rl.dynamic_sampling_reward is {missing.pop()!r}, which no sample of this step has. "
             f"They have: {', '.join(sorted(names))}."
         )
-    return [group for group in groups if _is_kept(group, deciding_reward)]
+    return [group for group in groups if _is_kept(group, deciding)]
 
 
-def _is_kept(group: Group, deciding_reward: str | None) -> bool:
-    """Whether the group's total rewards differ, and so do those of `rl.dynamic_sampling_reward`, if that is set."""
+def _is_kept(group: Group, deciding: Deciding) -> bool:
+    """Whether the group's total rewards differ, and so do those of its deciding reward, if it has one."""
     if group.has_equal_rewards:
         return False
-    if deciding_reward is None:
+    if group.source not in deciding:
         return True
-    return not are_equal(episode.reward_parts.get(deciding_reward) for episode in group.episodes)
+    return not are_equal(episode.reward_parts.get(deciding[group.source]) for episode in group.episodes)
 
 
 class Search:
@@ -49,8 +63,8 @@ class Search:
     `rate` is the share that earlier steps kept, and decides only how much is sampled ahead.
     """
 
-    def __init__(self, wanted: int, cap: int, rate: float | None, deciding_reward: str | None) -> None:
-        self._wanted, self._cap, self._rate, self._deciding_reward = wanted, cap, rate, deciding_reward
+    def __init__(self, wanted: int, cap: int, rate: float | None, deciding: Deciding) -> None:
+        self._wanted, self._cap, self._rate, self._deciding = wanted, cap, rate, deciding
         self._drawn = 0
         """How many groups are in the search. It falls when the last ones can no longer be needed."""
         self._finished: dict[int, Group] = {}
@@ -64,7 +78,7 @@ class Search:
         tasks: TaskStream,
         stream: GroupStream,
         collector: Collector,
-        rewards: RewardCaller,
+        rewards: Callers,
         seed: Seed,
         watch: Stopwatch,
     ) -> list[Group]:
@@ -124,7 +138,7 @@ class Search:
         """Takes groups back with their rewards, and drops every draw after a full batch."""
         self._scoring = set()
         self._scored |= scored
-        self._kept.update(number for number, group in scored.items() if _is_kept(group, self._deciding_reward))
+        self._kept.update(number for number, group in scored.items() if _is_kept(group, self._deciding))
         if len(self._kept) >= self._wanted:
             self._kept = set(sorted(self._kept)[: self._wanted])
             self._drawn = max(self._kept) + 1

@@ -1,4 +1,4 @@
-"""Samples and scores the held-out tasks."""
+"""Samples and scores one set of held-out tasks."""
 
 import dataclasses
 import functools
@@ -9,20 +9,22 @@ from collections.abc import Callable, Sequence
 
 from tpu_grpo.config.marks import drop_folders
 from tpu_grpo.config.schema import IN_PYTHON, SELF_VERIFICATION, Config, Episodes, Reward
+from tpu_grpo.config.subjects import about
 from tpu_grpo.episodes.collector import Collector, Seed
 from tpu_grpo.protocols import Fields
 from tpu_grpo.records import ENVIRONMENT, Group, Task
-from tpu_grpo.rewards.calling import RewardCaller, score_groups
 from tpu_grpo.rewards.full_marks import pass_reward
+from tpu_grpo.rewards.stage import score_groups
 from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs import earlier_releases
 from tpu_grpo.runs.evaluations.statistics import Evaluation
-from tpu_grpo.runs.metrics import mean
-from tpu_grpo.runs.storage import Log
+from tpu_grpo.runs.evaluations.store import Evaluated
+from tpu_grpo.runs.metrics import mean, sample_records
 from tpu_grpo.system import hosts, redaction, terminal
+from tpu_grpo.tasks.digests import fingerprint
 from tpu_grpo.tasks.history import PASS_REWARD, TRUE_REWARD, History, TaskHook
 from tpu_grpo.tasks.stream import ReadyTask, TaskPreparer
-from tpu_grpo.trainer.inputs.task_split import fingerprint
+from tpu_grpo.trainer.inputs.sources import TaskSet
 
 _EVALUATION = 1  # keeps evaluation's random streams apart from training's
 _VERDICTS = 1  # and those of its verdicts apart from those of its rollouts
@@ -33,63 +35,74 @@ _HOW_EPISODES_ARE_RUN = {"max_concurrent", "lockstep", "max_failed_fraction", "h
 
 
 class Evaluator:
-    """Measures the sampler's present weights on a fixed list of tasks."""
+    """Measures the sampler's present weights on the set `name`. `config` is that set's, from `Config.eval_sets`."""
 
     def __init__(
-        self,
-        config: Config,
-        tasks: Sequence[ReadyTask],
-        preparer: TaskPreparer,
-        collector: Collector,
-        rewards: RewardCaller,
+        self, name: str, config: Config, held_out: TaskSet, tasks: Sequence[ReadyTask], collector: Collector
     ) -> None:
-        self.tasks = tasks
-        self._config, self._preparer, self._collector, self._rewards = config, preparer, collector, rewards
-        settings = config.eval
-        temperature = config.rollout.temperature if settings.temperature is None else settings.temperature
-        self._sampling = Sampling(temperature, settings.top_k, settings.top_p)
-        self._samples = settings.samples if temperature else 1
+        self._name, self._config, self._tasks, self._collector = name, config, tasks, collector
+        self._preparer, self._rewards = held_out.preparer, held_out.rewards
+        self._sampling = Sampling(config.eval_temperature, config.eval.top_k, config.eval.top_p)
+        self._samples = config.eval_samples
         self._confirmed: str | None = None
         self._earlier: list[Evaluation] = []
         self._done: set[int] = set()
 
+    @functools.cached_property
+    def digest(self) -> str:
+        """The `settings` of its evaluations."""
+        return settings_digest(self._config, [ready.task for ready in self._tasks], self._sampling, self._samples)
+
     def recall(self, evaluations: Sequence[Evaluation]) -> None:
-        """Tells it of the run's earlier evaluations, which show what scores each task and how low a reward can be."""
+        """Tells it of its earlier evaluations, which show what scores each task and how low a reward can be."""
         self._done = {each.step for each in evaluations}
-        self._earlier = [each for each in evaluations if each.settings in (self._digest, self._confirmed)]
+        self._earlier = [each for each in evaluations if each.settings in (self.digest, self._confirmed)]
 
-    def run_if_due(self, step: int) -> Evaluation | None:
-        """Evaluates before a run, every so many steps and after the last, unless that step has its evaluation."""
-        every = self._config.eval.every
-        due = step in (0, self._config.train.steps) or (every and step % every == 0)
-        return self.evaluate(step) if due and self.tasks and step not in self._done else None
+    def has_done(self, step: int) -> bool:
+        """Whether that step has its evaluation."""
+        return step in self._done
 
-    def evaluate(self, step: int) -> Evaluation:
+    def is_due(self, step: int) -> bool:
+        """It is as soon as the run has the set, every so many steps, and after the last."""
+        every, last = self._config.eval.every, self._config.train.steps
+        is_first = not self._done and step < last
+        return not self.has_done(step) and (is_first or step == last or bool(every and step % every == 0))
+
+    def evaluate(self, step: int) -> Evaluated:
         """`step` labels the result, and is what a reward function sees as TRL's `global_step`."""
-        with terminal.slow_phase(f"Evaluating step {step} on {len(self.tasks):,} tasks"):
+        title = f"Evaluating step {step} on {len(self._tasks):,} tasks{f' of {self._name}' if self._name else ''}"
+        with terminal.slow_phase(title), about("Set", self._name):
             return self._evaluate(step)
 
-    def _evaluate(self, step: int) -> Evaluation:
+    def _evaluate(self, step: int) -> Evaluated:
         self._rewards.at_step(step, self._config.train.steps)
         results: list[Fields] = []
+        samples: list[Fields] = []
         with_failures: list[Group] = []
-        for index, batch in enumerate(itertools.batched(self.tasks, _TASKS_A_BATCH)):
+        for index, batch in enumerate(itertools.batched(self._tasks, _TASKS_A_BATCH)):
             # The same streams and no history at every step, so that luck cancels in the paired comparison.
             seed = (self._config.run.seed, _EVALUATION, index)
             tasks = hosts.on_leader(functools.partial(self._preparer.hooked, batch, History(1), seed))
             groups = self._collector.collect(tasks, self._samples, self._sampling, seed)
-            self._collector.check([*with_failures, *groups], len(self.tasks) * self._samples)
+            self._collector.check([*with_failures, *groups], len(self._tasks) * self._samples)
             with_failures += [group for group in groups if any(episode.error for episode in group.episodes)]
-            results += self._results(score_groups(self._rewards, groups), seed)
+            groups = self._score(groups)
+            for number, group in enumerate(groups, len(results)):
+                samples += sample_records(step, number, group, self._rewards.expected_answer(group.task))
+            results += self._results(groups, seed)
         weights = ({ENVIRONMENT: 1.0} if self._pays_in_play(results) else {}) | self._rewards.weights
         least = pass_reward(self._config, weights)
         for index, result in enumerate(results):
             self._settle(result, [each.tasks[index] for each in self._earlier], weights, least)
-        evaluation = Evaluation(step, self._digest, least, results, self._confirmed, weights)
+        evaluation = Evaluation(step, self.digest, least, results, self._confirmed, weights, set=self._name)
         if self._earlier:
             evaluation = evaluation.with_lowest_of(self._earlier[-1])
         self._earlier.append(evaluation)
-        return evaluation
+        self._done.add(step)
+        return Evaluated(evaluation, samples)
+
+    def _score(self, groups: Sequence[Group]) -> list[Group]:
+        return score_groups({self._preparer.source: self._rewards}, groups)
 
     def _pays_in_play(self, results: Sequence[Fields]) -> bool:
         """Whether an environment or an agent has paid anything but 0, now or earlier."""
@@ -113,10 +126,6 @@ class Evaluator:
         elif scorers and (own := pass_reward(self._config, scorers)) != least:
             result["pass_reward"] = own
 
-    @functools.cached_property
-    def _digest(self) -> str:
-        return settings_digest(self._config, [ready.task for ready in self.tasks], self._sampling, self._samples)
-
     def _results(self, groups: Sequence[Group], seed: Seed) -> list[Fields]:
         """Each task's part of the evaluation, with the model's verdicts on its rollouts if the run trains that."""
         results = [_task_result(group) for group in groups]
@@ -124,19 +133,18 @@ class Evaluator:
             return results
 
         def answer(tasks: list[ReadyTask]) -> list[Group]:
-            return score_groups(self._rewards, self._collector.collect(tasks, 1, self._sampling, (*seed, _VERDICTS)))
+            return self._score(self._collector.collect(tasks, 1, self._sampling, (*seed, _VERDICTS)))
 
         judged = _judge(groups, self._preparer, answer)
         return [result | {"verdicts": verdicts} for result, verdicts in zip(results, judged, strict=True)]
 
-    def confirm_baseline(self, log: Log) -> None:
-        """Call while the sampler holds the base model, before a checkpoint is restored."""
-        records = hosts.on_leader(lambda: list(log.read()))
-        doubtful = earlier_releases.doubtful_baseline(records)
-        if doubtful and self.tasks and records[-1]["step"] < self._config.train.steps:
+    def confirm_baseline(self, evaluations: Sequence[Evaluation]) -> None:
+        """Takes its stored evaluations. Call it while the sampler holds the base model, before a restore."""
+        doubtful = earlier_releases.doubtful_baseline(evaluations)
+        if doubtful and evaluations[-1].step < self._config.train.steps:
             terminal.say("Evaluating the base model again, to see whether the run's first evaluation still stands.")
-            if _rewards_of(self.evaluate(0).tasks) == _rewards_of(doubtful["tasks"]):
-                self._confirmed = doubtful["settings"]
+            if _rewards_of(self.evaluate(0).evaluation.tasks) == _rewards_of(doubtful.tasks):
+                self._confirmed = doubtful.settings
 
 
 def _rewards_of(tasks: Sequence[Fields]) -> list[object]:

@@ -10,7 +10,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
-from typing import get_args
+from typing import Literal, get_args
 
 import jax
 
@@ -18,9 +18,10 @@ from tpu_grpo.config.schema import Config, Dtype
 from tpu_grpo.errors import InputError, memory_explained
 from tpu_grpo.protocols import Fields, UserFunction
 from tpu_grpo.rollout.vllm import install
+from tpu_grpo.runs import earlier_releases
 from tpu_grpo.runs.dashboards import require_wandb
-from tpu_grpo.runs.evaluations.statistics import Evaluation
-from tpu_grpo.runs.evaluations.verdicts import verdict
+from tpu_grpo.runs.evaluations.best import check_measure
+from tpu_grpo.runs.evaluations.verdicts import verdicts
 from tpu_grpo.runs.folder import RunFolder, check_adapters, claim
 from tpu_grpo.runs.monitor import Callback, Monitor
 from tpu_grpo.runs.pages.report import write_report
@@ -28,12 +29,13 @@ from tpu_grpo.runs.profiler import check_profile_steps
 from tpu_grpo.system import devices, extras, hosts, quiet, terminal, watchdog
 from tpu_grpo.system.signals import StopSignals
 from tpu_grpo.tasks.history import History
-from tpu_grpo.tasks.stream import ReadyTask, TaskStream
+from tpu_grpo.tasks.stream import TaskStream
 from tpu_grpo.trainer import guest
-from tpu_grpo.trainer.evaluation import Evaluator
-from tpu_grpo.trainer.inputs import task_split
+from tpu_grpo.trainer.examiner import Examiner
 from tpu_grpo.trainer.inputs.arguments import read_arguments
+from tpu_grpo.trainer.inputs.data import read_data
 from tpu_grpo.trainer.inputs.loading import Inputs, fingerprints, load_inputs
+from tpu_grpo.trainer.inputs.sources import usable_sets
 
 
 class GRPOTrainer:
@@ -70,39 +72,46 @@ class GRPOTrainer:
             require_wandb(self._config)
             with hosts.crash_together(), StopSignals() as signals, contextlib.ExitStack() as stack:
                 inputs, folder = hosts.on_each(lambda: self._start(stack))
-                terminal.say(f"Training {self._config.model.name} on {len(inputs.tasks):,} tasks, in {folder.path}.")
-                (first,) = inputs.preparer.first(inputs.tasks, 1)
-                terminal.say(f"The first prompt, as the model sees it:\n{inputs.prompts.describe(first.prompt)}")
+                _introduce(inputs, folder)
                 self._run(inputs, folder, signals)
                 return hosts.on_leader(lambda: str(write_report(folder)))
 
-    def evaluate(self, step: int | None = None) -> Fields:
-        """Shows how the base model and a checkpoint, by default the last, do on held-out tasks. It writes nothing.
+    def evaluate(self, step: int | Literal["best"] | None = None) -> Fields:
+        """Shows how the base model and a checkpoint, by default the last, do on held-out tasks, and saves that.
 
-        Returns `base` and `trained`, each with its `step` and its means by name, and the `verdict`. The last two are
-        None if there is no checkpoint.
+        Returns `base` and `trained`, each with its `step` and its means by name, and the `verdict`, with a line for
+        each set. The last two are None if there is no checkpoint.
         """
         config, folder = self._config, RunFolder(self._config.run.dir)
-        if not (config.eval.path or config.eval.holdout):
+        if not config.eval_sets:
             raise InputError("There are no held-out tasks. Add eval.path=FILE, or give GRPOTrainer eval_tasks.")
         trained = folder.config() if folder.holds_run() else config
         check_adapters(trained, config)
         with guest.visit(), memory_explained(), watchdog.watching(config.run.stall_timeout):
             prepare_host(config)
             with contextlib.closing(load_inputs(config, folder, self._supplied)) as inputs:
-                trained_on = inputs.tasks
-                if (trained.data, trained.eval.holdout) != (config.data, config.eval.holdout):
+                trained_on = [source.tasks for source in inputs.sources.values()]
+                if _training_data(trained) != _training_data(config):
                     try:
-                        trained_on, _ = task_split.read_data(trained, folder, self._supplied)
+                        trained_on = [
+                            each.tasks for each in read_data(trained, folder, self._supplied).sources.values()
+                        ]
                     except InputError as error:
                         terminal.warn(f"Cannot tell whether the run trained on these tasks. {error}")
-                tasks = task_split.usable_eval_tasks(inputs.eval_tasks, trained_on, inputs.preparer)
+                usable = usable_sets(inputs.sets, trained_on)
                 if config.train.epochs:  # a reward may ask for the number of steps
-                    inputs = dataclasses.replace(inputs, config=with_length(config, len(inputs.tasks), folder))
-                return self._compare(inputs, tasks, folder, step)
+                    inputs = dataclasses.replace(inputs, config=with_length(config, inputs.num_tasks, folder))
+                from tpu_grpo.trainer.comparison import compare
+
+                return compare(inputs, usable, folder, step)
 
     def export(
-        self, folder: str | os.PathLike[str], *, step: int | None = None, dtype: str = "float32", adapters: bool = False
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        step: int | Literal["best"] | None = None,
+        dtype: str = "float32",
+        adapters: bool = False,
     ) -> int:
         """Writes a checkpoint, by default the last, as a Hugging Face folder. Returns its step.
 
@@ -112,19 +121,21 @@ class GRPOTrainer:
             raise InputError(f"dtype must be 'float32' or 'bfloat16', not {dtype!r}.")
         config, run = self._config, RunFolder(self._config.run.dir)
         check_adapters(run.config(), config)
+        chosen = run.chosen_step(step, config.run.best_by)
         with guest.visit(), memory_explained():
             devices.stay_offline()
             if config.model.maxtext:
                 prepare_host(config)
             from tpu_grpo.trainer.export import write_export
 
-            return write_export(config, run, os.fspath(folder), step, dtype, adapters)
+            return write_export(config, run, os.fspath(folder), chosen, dtype, adapters)
 
     def _start(self, stack: contextlib.ExitStack) -> tuple[Inputs, RunFolder]:
         """Loads the inputs and, on the leader, claims the folder. `stack` ends both."""
+        check_measure(self._config)
         unclaimed = RunFolder(self._config.run.dir, leader=False)
         inputs = stack.enter_context(contextlib.closing(load_inputs(self._config, unclaimed, self._supplied)))
-        config = with_length(self._config, len(inputs.tasks), unclaimed)
+        config = with_length(self._config, inputs.num_tasks, unclaimed)
         inputs = dataclasses.replace(inputs, config=config)
         check_profile_steps(config)
         if not hosts.is_leader():
@@ -134,7 +145,7 @@ class GRPOTrainer:
     def _run(self, inputs: Inputs, folder: RunFolder, signals: StopSignals) -> None:
         """Runs from the folder's last checkpoint to `train.steps`."""
         with terminal.slow_phase("Importing Tunix and Orbax"):
-            from tpu_grpo.runs.checkpoints import Checkpoints
+            from tpu_grpo.runs.checkpoints import Checkpoints, size_of
             from tpu_grpo.trainer.assembly import base_weights, build_parts
             from tpu_grpo.trainer.loop import Supervisor, run_steps
 
@@ -145,13 +156,12 @@ class GRPOTrainer:
         parts = build_parts(inputs)
         gc.freeze()  # Tunix collects garbage at every sync, which would walk all the libraries' objects each time
         with contextlib.closing(parts.cluster), contextlib.ExitStack() as stack:
-            eval_tasks = task_split.usable_eval_tasks(inputs.eval_tasks, inputs.tasks, inputs.preparer)
-            evaluator = Evaluator(config, eval_tasks, inputs.preparer, parts.collector, parts.rewards)
+            examiner = Examiner(inputs, inputs.usable_sets(), parts.collector)
             resumes = hosts.on_leader(folder.has_checkpoints)
             if resumes:
-                evaluator.confirm_baseline(folder.evaluations)
+                examiner.confirm_baselines(hosts.on_leader(folder.evaluations.read))
                 parts.cluster.release_rollout_for_training()  # vLLM has filled the chips, and a restore needs room
-            size = _size(parts.updater.state)
+            size = size_of(parts.updater.state)
             with terminal.slow_phase("Looking for a checkpoint, and restoring it"), watchdog.transferring(size):
                 checkpoints = Checkpoints(folder, config.run, parts.updater, base_weights(parts.model))
 
@@ -165,52 +175,19 @@ class GRPOTrainer:
                 parts.cluster.sync_for_certain()
             if progress.step:
                 terminal.say(f"Resuming after step {progress.step}.")
-            folder.continue_with(config, progress.step)
+            folder.continue_with(config, progress.step, fingerprints(inputs), inputs.holdouts)
 
             monitor = stack.enter_context(Monitor(config, folder, progress.step, self._callbacks))
-            evaluator.recall(hosts.on_leader(lambda: [Evaluation(**line) for line in folder.evaluations.read()]))
-            history = History(config.data.history_size, progress.history)
-            stream = TaskStream(
-                inputs.tasks,
-                inputs.preparer,
-                config.run.seed,
-                config.data.shuffle,
-                history,
-                progress.position,
-                progress.keep_rate,
-            )
+            examiner.recall(hosts.on_leader(folder.evaluations.read))
+            supplies, history = inputs.supplies, History(config.data.history_size, progress.history)
+            places = progress.places or earlier_releases.places(progress.position, supplies, config.run.seed)
+            stream = TaskStream(supplies, config.run.seed, history, places, progress.keep_rate)
             with Supervisor(signals, checkpoints, stream, size) as supervisor:
-                run_steps(config, parts, stream, supervisor, monitor, evaluator)
-            lines = list(folder.evaluations.read())
-            if len(lines) > 1:
-                terminal.say(verdict(Evaluation(**lines[0]), Evaluation(**lines[-1])))
-
-    def _compare(self, inputs: Inputs, tasks: Sequence[ReadyTask], folder: RunFolder, step: int | None) -> Fields:
-        """Prints the base model's evaluation and, if the folder has a checkpoint, that one's and the verdict."""
-        from tpu_grpo.runs.checkpoints import restore_weights, saved_steps
-        from tpu_grpo.trainer.assembly import base_weights, build_parts
-
-        saved = sorted(int(path.name) for path in saved_steps(folder))
-        if step is not None and step not in saved:  # known before a model is loaded
-            raise InputError(f"{folder.path} has no checkpoint of step {step!r}. Saved steps: {saved or 'none'}.")
-        parts = build_parts(inputs)
-        evaluator = Evaluator(inputs.config, tasks, inputs.preparer, parts.collector, parts.rewards)
-        with contextlib.closing(parts.cluster):
-            before = evaluator.evaluate(0)
-            terminal.say(before.describe())
-            if not saved:
-                terminal.say(f"That is the base model: {folder.path} has no checkpoint.")
-                return {"base": _means(before), "trained": None, "verdict": None}
-            parts.cluster.release_rollout_for_training()
-            params, opt_state = parts.updater.state
-            with terminal.slow_phase("Restoring the checkpoint"), watchdog.transferring(_size(params)):
-                step, weights = restore_weights(folder, step, params, base_weights(parts.model))
-            parts.updater.state = weights, opt_state
-            parts.cluster.sync_for_certain()
-            after = evaluator.evaluate(step)
-        conclusion = verdict(before, after)
-        terminal.say(f"{after.describe()}\n{conclusion}")
-        return {"base": _means(before), "trained": _means(after), "verdict": conclusion}
+                run_steps(config, parts, stream, supervisor, monitor, examiner)
+            for line in verdicts(folder.evaluations.read()):
+                terminal.say(line)
+            if config.run.keep_best and (best := examiner.standings.best(checkpoints.steps)):
+                terminal.say(f"{best} `--step best` takes it.")
 
 
 def prepare_host(config: Config) -> None:
@@ -251,11 +228,17 @@ def with_length(config: Config, num_tasks: int, folder: RunFolder | None) -> Con
     return config.model_copy(update={"train": settled})
 
 
-def _size(arrays: object) -> int:
-    return sum(x.nbytes for x in jax.tree.leaves(arrays))
+def _introduce(inputs: Inputs, folder: RunFolder) -> None:
+    terminal.say(f"Training {inputs.config.model.name} on {inputs.num_tasks:,} tasks, in {folder.path}.")
+    for name, source in inputs.in_training.items():
+        if name:
+            terminal.say(inputs.describe_source(name))
+        (first,) = source.preparer.first(source.tasks, 1)
+        terminal.say(f"The first prompt, as the model sees it:\n{source.preparer.prompts.describe(first.prompt)}")
 
 
-def _means(evaluation: Evaluation) -> dict[str, float]:
-    return {"step": evaluation.step, "unscored": evaluation.unscored} | {
-        name: each.mean for name, each in evaluation.estimates().items()
+def _training_data(config: Config) -> object:
+    """All the settings that decide which tasks are trained on."""
+    return config.data, {
+        (each.eval.source, each.eval.holdout) for each in config.eval_sets.values() if each.eval.holdout
     }

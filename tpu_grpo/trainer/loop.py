@@ -1,5 +1,6 @@
 """The training loop, its first half, and what decides when it may stop."""
 
+import collections
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,11 +10,13 @@ import jax
 
 from tpu_grpo.config.schema import Config
 from tpu_grpo.episodes.collector import Collector, Seed
+from tpu_grpo.protocols import Fields
 from tpu_grpo.records import Group
-from tpu_grpo.rewards.calling import RewardCaller, count_retries, score_groups
+from tpu_grpo.rewards.stage import Callers, count_retries, score_groups
 from tpu_grpo.rollout.requests import Sampling
 from tpu_grpo.runs.checkpoints import Checkpoints, Progress
-from tpu_grpo.runs.metrics import group_metrics, sample_records
+from tpu_grpo.runs.evaluations.best import Standings
+from tpu_grpo.runs.metrics import sample_records
 from tpu_grpo.runs.monitor import Monitor
 from tpu_grpo.runs.profiler import profiled
 from tpu_grpo.system import terminal, watchdog
@@ -21,8 +24,8 @@ from tpu_grpo.system.signals import Stopped, StopSignals
 from tpu_grpo.system.stopwatch import Stopwatch
 from tpu_grpo.tasks.stream import TaskStream
 from tpu_grpo.trainer.assembly import Parts
-from tpu_grpo.trainer.dynamic_sampling import Search, kept_groups
-from tpu_grpo.trainer.evaluation import Evaluator
+from tpu_grpo.trainer.dynamic_sampling import Search, deciding_rewards, kept_groups
+from tpu_grpo.trainer.examiner import Examiner
 
 _TRAINING = 0  # keeps training's random streams apart from evaluation's
 
@@ -33,31 +36,45 @@ def run_steps(
     stream: TaskStream,
     supervisor: "Supervisor",
     monitor: Monitor,
-    evaluator: Evaluator,
+    examiner: Examiner,
 ) -> None:
     """Each step is: tasks -> episodes -> rewards -> (draw more) -> advantages -> pack -> update -> sync weights."""
-    monitor.evaluated(evaluator.run_if_due(supervisor.steps_done))
     first = supervisor.steps_done + 1
+
+    def evaluate(step: int) -> None:
+        results = examiner.evaluate_if_due(step)
+        monitor.evaluated(results)
+        if config.run.keep_best and (results or step < first):
+            supervisor.keep_best(examiner.standings)
+
+    evaluate(first - 1)
     for step in range(first, config.train.steps + 1):
+        if examiner.is_out_of_patience:
+            terminal.say(
+                f"Stopping after step {step - 1}: train.patience is {config.train.patience}, and that many evaluations "
+                "have brought no new best. To go on, raise it or set it to null."
+            )
+            break
         compiling = terminal.slow_phase(f"Step {step}, which compiles") if step == first else contextlib.nullcontext()
         with compiling, profiled(config, step):
             watch, seed = Stopwatch(), (config.run.seed, _TRAINING, step)
-            parts.rewards.at_step(step - 1, config.train.steps)
+            for caller in parts.rewards.values():
+                caller.at_step(step - 1, config.train.steps)
             drawn = draw_groups(config, stream, parts.collector, parts.rewards, seed, watch)
             parts.cluster.release_rollout_for_training()
             with watch("update"):
-                metrics = parts.updater.learn(
+                metrics, advantages = parts.updater.learn(
                     drawn.to_train, seed, step=step, rewarded=drawn.kept_any, before_apply=supervisor.commit_to_step
                 )
             with supervisor.finishing(step):
                 with watch("sync"):
                     parts.cluster.sync_for_certain()
                 measured = metrics | watch.metrics() | drawn.metrics
-                samples = list(sample_records(step, drawn.groups))
-                logged = monitor.stepped(step, group_metrics(drawn.groups), measured, samples)
+                samples = drawn.samples(step, config.run.logged_groups, parts.rewards, advantages.tolist())
+                logged = monitor.stepped(step, drawn.groups, measured, stream.epochs_done, samples)
                 stream.remember(drawn.groups)
         monitor.call_back(logged)
-        monitor.evaluated(evaluator.run_if_due(step))
+        evaluate(step)
 
 
 @dataclass(frozen=True)
@@ -71,22 +88,33 @@ class Drawn:
     """If not, `to_train` holds discarded groups, which measure the gap and must get no advantage."""
     metrics: dict[str, float]
 
+    def samples(self, step: int, count: int, rewards: Callers, advantages: list[list[float]]) -> Iterator[Fields]:
+        """The lines of samples.jsonl for each source's first `count` groups. `advantages` are those of `to_train`."""
+        of_group = dict(zip(map(id, self.to_train), advantages, strict=True)) if self.kept_any else {}
+        seen: collections.Counter[str] = collections.Counter()
+        for number, group in enumerate(self.groups):
+            seen[group.source] += 1
+            if seen[group.source] <= count:
+                answer = rewards[group.source].expected_answer(group.task)
+                yield from sample_records(step, number, group, answer, of_group.get(id(group)))
+
 
 def draw_groups(
-    config: Config, tasks: TaskStream, collector: Collector, rewards: RewardCaller, seed: Seed, watch: Stopwatch
+    config: Config, tasks: TaskStream, collector: Collector, rewards: Callers, seed: Seed, watch: Stopwatch
 ) -> Drawn:
     """The first half of a step: tasks -> episodes -> rewards, and with dynamic sampling, more tasks."""
     rl, wanted, sampling = config.rl, config.train.prompts_per_step, Sampling(config.rollout.temperature)
+    deciding = deciding_rewards(rl.dynamic_sampling_reward, rewards)
     with watch("sample"), collector.stream(config.most_draws, rl.num_generations, sampling, seed) as stream:
         if rl.dynamic_sampling:
-            search = Search(wanted, config.most_draws, tasks.keep_rate, rl.dynamic_sampling_reward)
+            search = Search(wanted, config.most_draws, tasks.keep_rate, deciding)
             groups = search.run(tasks, stream, collector, rewards, seed, watch)
         else:
             stream.add(tasks.draw(wanted, seed))
             groups = stream.drain()
     collector.check(groups)
     if rl.dynamic_sampling:
-        kept = kept_groups(groups, rl.dynamic_sampling_reward)
+        kept = kept_groups(groups, deciding)
     else:
         with watch("reward"):
             kept = groups = score_groups(rewards, groups)
@@ -123,10 +151,21 @@ class Supervisor:
         self.commit_to_step()
         yield
         stream = self._stream
-        self._progress = Progress(step, stream.position, stream.history.saved(), stream.keep_rate)
+        position = self._checkpoints.restored.position + stream.used
+        self._progress = Progress(step, position, stream.history.saved(), stream.keep_rate, stream.places)
         with watchdog.transferring(self._size):  # a save first waits for the one before
             self._checkpoints.save_if_due(self._progress)
         self._signals.release()
+
+    def keep_best(self, standings: Standings) -> None:
+        """Spares the best checkpoint, and saves the last whole step if that is the best."""
+        winners = standings.winners({*self._checkpoints.steps, self.steps_done})
+        self._checkpoints.spare(winners)
+        if self.steps_done in winners:
+            self._signals.hold()
+            with watchdog.transferring(self._size):
+                self._checkpoints.save(self._progress)
+            self._signals.release()
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,6 @@
 """The gap check: the sampler's logprobs against the trainer's, over the step and in each sample. Host code."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -91,10 +92,11 @@ def check_gap(gaps: Gaps, groups: Sequence[Group], limit: float) -> dict[str, fl
 def without(groups: Sequence[Group], samples: Sequence[Corrupt]) -> list[Group]:
     """The groups with an empty, unscored episode for each of these. Neither its tokens nor its reward then count."""
     places = {(sample.group, sample.member) for sample in samples}
-    return [
-        Group(group.task, tuple(Episode(()) if (i, j) in places else each for j, each in enumerate(group.episodes)))
-        for i, group in enumerate(groups)
-    ]
+    kept = []
+    for i, group in enumerate(groups):
+        episodes = tuple(Episode(()) if (i, j) in places else each for j, each in enumerate(group.episodes))
+        kept.append(dataclasses.replace(group, episodes=episodes))
+    return kept
 
 
 def named(samples: Sequence[Corrupt]) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -33,8 +34,15 @@ from tpu_grpo.update.programs import Programs, working_weights
 from tpu_grpo.update.scoring import Scorer, Terms
 
 
+class Learned(NamedTuple):
+    """What a step's update measured, and the advantages that it used, as `[groups, episodes]`."""
+
+    metrics: dict[str, float]
+    advantages: NDArray[np.float32]
+
+
 class Updater:
-    """Turns a step's scored groups into optimiser steps on the model."""
+    """Turns a step's scored groups into optimiser steps on the model. `reward_weights` are by source, then by label."""
 
     def __init__(
         self,
@@ -50,7 +58,7 @@ class Updater:
         prompts_per_step: int = 1,
         grammar: Grammar | None = None,
         schedule: Schedule | None = None,
-        reward_weights: Mapping[str, float] | None = None,
+        reward_weights: Mapping[str, Mapping[str, float]] | None = None,
     ) -> None:
         self._schedule, self._reward_weights = schedule, reward_weights or {}
         self._grammar, self._minibatches, self._prompts_per_step = grammar, minibatches, prompts_per_step
@@ -86,7 +94,7 @@ class Updater:
         step: int = 1,
         rewarded: bool = True,
         before_apply: Callable[[], None] = lambda: None,
-    ) -> dict[str, float]:
+    ) -> Learned:
         """`advantages`, `pack` and `update`. If the gap check finds corrupt samples, all again without them.
 
         Groups that are not `rewarded` get no advantage. The gap's metrics cover the corrupt samples too.
@@ -94,7 +102,8 @@ class Updater:
         refusals: list[CorruptSamples] = []
         wasted: float = 0
         while True:
-            batch = self.pack(groups, self.advantages(groups) * rewarded, seed)
+            advantages = self.advantages(groups) * rewarded
+            batch = self.pack(groups, advantages, seed)
             try:
                 metrics = self.update(batch, before_apply, step)
                 break
@@ -106,15 +115,18 @@ class Updater:
             metrics |= max((refusal.metrics for refusal in refusals), key=lambda gap: gap["logprob_gap/max"])
             metrics["tokens/fill"] *= metrics["tokens/computed"] / (metrics["tokens/computed"] + wasted)
             metrics["tokens/computed"] += wasted
-        return metrics | {"samples/corrupt": sum(len(refusal.samples) for refusal in refusals)}
+        metrics["samples/corrupt"] = sum(len(refusal.samples) for refusal in refusals)
+        return Learned(metrics, advantages.reshape(len(groups), -1))
 
     def advantages(self, groups: Sequence[Group]) -> NDArray[np.float32]:
         """One for each episode, group after group."""
         rl, size = self._rl, len(groups[0].episodes)
-        episodes = [episode for group in groups for episode in group.episodes]
-        rewards = [episode.compared_reward for episode in episodes]
-        if rl.normalize_each_reward:
-            rewards = standardised_totals(episodes, self._reward_weights, size)
+        rewards: list[float | None] = []
+        for group in groups:
+            if rl.normalize_each_reward:
+                rewards += standardised_totals(group.episodes, self._reward_weights[group.source], size)
+            else:
+                rewards += [episode.compared_reward for episode in group.episodes]
         return group_advantages(rewards, size, chosen_scale(rl), rl.baseline)
 
     def pack(self, groups: Sequence[Group], advantages: NDArray[np.float32], seed: Sequence[int]) -> Batch:

@@ -4,14 +4,15 @@ Tasks are the independent units: a task's samples are averaged first.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special  # scipy.stats takes a second to import
 
+from tpu_grpo.config.schema import UNNAMED
 from tpu_grpo.protocols import Fields
 
 
@@ -28,6 +29,8 @@ class Estimate(NamedTuple):
 
 def mean_interval(values: NDArray[np.float64], confidence: float = 0.95) -> Estimate:
     """Student's t."""
+    from scipy import special  # late, since every command opens a run folder; and scipy.stats takes a second
+
     centre, count = float(np.mean(values)), len(values)
     if count < 2:
         return Estimate(centre, -math.inf, math.inf)
@@ -37,7 +40,7 @@ def mean_interval(values: NDArray[np.float64], confidence: float = 0.95) -> Esti
 
 def rate_interval(rates: Sequence[float]) -> Estimate:
     """Wilson's score interval. It is conservative where a task's rate is a fraction, which varies less."""
-    rate, count, z = float(np.mean(rates)), len(rates), special.ndtri(0.975)
+    rate, count, z = float(np.mean(rates)), len(rates), NormalDist().inv_cdf(0.975)
     centre = (count * rate + z**2 / 2) / (count + z**2)
     margin = z * math.sqrt(count * rate * (1 - rate) + z**2 / 4) / (count + z**2)
     return Estimate(rate, max(centre - margin, 0), min(centre + margin, 1))
@@ -63,6 +66,8 @@ class Evaluation:
     confirms: str | None = None  # the older digest of a baseline that gave the same rewards under these settings
     weights: dict[str, float] | None = None  # of the rewards in the total, by name
     lowest: dict[str, float] | None = None  # by metric, the lowest rewards below 0 of the run's earlier evaluations
+    set: str = UNNAMED  # its name in `eval.sets`
+    partial: bool = False  # some other set was not due at this step
 
     @property
     def reward_names(self) -> list[str]:
@@ -81,7 +86,9 @@ class Evaluation:
 
     def as_record(self) -> Fields:
         """Its line of eval.jsonl."""
-        return {key: value for key, value in asdict(self).items() if value is not None}
+        return {
+            each.name: getattr(self, each.name) for each in fields(self) if getattr(self, each.name) != each.default
+        }
 
     def samples(self, name: str | None = None) -> NDArray[np.float64]:
         """The total rewards as `[tasks, samples]`, NaN where unscored. With a `name`, each task's mean of that one."""
@@ -109,6 +116,11 @@ class Evaluation:
             estimates[f"pass@{k}"] = rate_interval([pass_at(k, samples, count) for count in right])
         return estimates | self._balanced_accuracy()
 
+    def means(self) -> dict[str, float]:
+        """Of the estimates, with the count of `unscored` samples. A named set puts its name before each."""
+        found = {name: estimate.mean for name, estimate in self.estimates().items()} | {"unscored": self.unscored}
+        return {f"{self.set}/{name}".removeprefix("/"): value for name, value in found.items()}
+
     def with_lowest_of(self, earlier: "Evaluation") -> "Evaluation":
         """The same, remembering how low each reward has been, since the samples that would show it may now fail."""
         found = {label: earlier._lowest_reward(label, values) for label, values in earlier._rewards_by_metric().items()}
@@ -135,7 +147,16 @@ class Evaluation:
     def describe(self) -> str:
         """The estimates, as lines for the terminal."""
         lines = [f"  {name:<31} {estimate}" for name, estimate in self.estimates().items()]
-        title = f"Evaluation at step {self.step} on {len(self.tasks)} tasks, with 95% intervals"
+        of_set = f" of {self.set}" if self.set else ""
+        title = f"Evaluation{of_set} at step {self.step} on {len(self.tasks)} tasks, with 95% intervals"
         passing = " or ".join(f"{reward:g}" for reward in sorted(set(self._pass_rewards)))
         unscored = f"  {'unscored samples':<31} {self.unscored} of {self.samples().size}"
         return "\n".join([f"{title} (a reward of {passing} passes):", *lines, unscored])
+
+
+def by_set(evaluations: Iterable[Evaluation]) -> dict[str, list[Evaluation]]:
+    """Each set's evaluations in their order, by its name."""
+    found: dict[str, list[Evaluation]] = {}
+    for evaluation in evaluations:
+        found.setdefault(evaluation.set, []).append(evaluation)
+    return found

@@ -4,35 +4,44 @@ An unscored sample could have earned anything. So a change counts only if it hol
 earned, within the range of the rewards that were seen.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tpu_grpo.runs.earlier_releases import graded_differently
-from tpu_grpo.runs.evaluations.statistics import Estimate, Evaluation, mean_interval
+from tpu_grpo.runs.evaluations.statistics import Estimate, Evaluation, by_set, mean_interval
 
 _FEWEST_CHANGED = 6  # A t interval overstates a few tasks that all move one way. By chance, m do so 2 times in 2^m.
 _ROUNDING = 1e-9
 _FALSE_ALARMS = 0.01  # the chance that some single reward is wrongly said to have got worse
 
 
+def verdicts(evaluations: Iterable[Evaluation], weights: Mapping[str, float] | None = None) -> list[str]:
+    """For each set that has two evaluations, on its last against its first."""
+    return [verdict(each[0], each[-1], weights) for each in by_set(evaluations).values() if len(each) > 1]
+
+
 def verdict(before: Evaluation, after: Evaluation, weights: Mapping[str, float] | None = None) -> str:
     """Compares each task's mean reward with its own. `weights` serves evaluations that recorded none."""
+    on = _on_set(after)
     if before.settings not in (after.settings, after.confirms) or before.task_ids != after.task_ids:
-        if graded_differently(vars(before)) and not graded_differently(vars(after)):
+        if graded_differently(before) and not graded_differently(after):
             return (
-                "No verdict: an earlier version made the first evaluation, and its rewards could not be reproduced. "
-                "`tpu-grpo eval` compares afresh."
+                f"No verdict{on}: an earlier version made the first evaluation, and its rewards could not be "
+                "reproduced. `tpu-grpo eval` compares afresh."
             )
-        return "No verdict: the evaluation's tasks or settings changed during the run. `tpu-grpo eval` compares afresh."
+        return (
+            f"No verdict{on}: the evaluation's tasks or settings changed during the run. "
+            "`tpu-grpo eval` compares afresh."
+        )
     change = paired_change(before, after)
     if change is None:
-        return "No verdict: no task was scored both times."
+        return f"No verdict{on}: no task was scored both times."
     worse = _worse_rewards(before, after, weights, change.sign > 0)
     word = {1: "mixed" if worse else "improved", -1: "got worse", 0: "no measurable change"}[change.sign]
     return (
-        f"Verdict: {word}. {worse}Held-out reward went from {change.before:.3f} at step {before.step} to "
+        f"Verdict{on}: {word}. {worse}Held-out reward went from {change.before:.3f} at step {before.step} to "
         f"{change.after:.3f} at step {after.step}; {change}.{_unscored(before, after)}"
     )
 
@@ -45,15 +54,15 @@ def verdict_between(
     change = paired_change(evaluation, other) if match else None
     if change is None:
         return (
-            f"No verdict on {other_name} against {name}: their held-out tasks, rewards or sampling differ, or an "
-            "earlier version did not record them."
+            f"No verdict on {other_name} against {name}{_on_set(other)}: their held-out tasks, rewards or sampling "
+            "differ, or an earlier version did not record them."
         )
     worse = _worse_rewards(evaluation, other, weights, change.sign > 0)
     better = "is better only in total than" if worse else "is better than"
     word = {1: better, -1: "is worse than", 0: "does not measurably differ from"}[change.sign]
     return (
-        f"Verdict: {other_name} {word} {name}. {worse}Held-out reward is {change.after:.3f} at step {other.step} "
-        f"against {change.before:.3f} at step {evaluation.step}; {change}.{_unscored(evaluation, other)}"
+        f"Verdict{_on_set(other)}: {other_name} {word} {name}. {worse}Held-out reward is {change.after:.3f} at step "
+        f"{other.step} against {change.before:.3f} at step {evaluation.step}; {change}.{_unscored(evaluation, other)}"
     )
 
 
@@ -136,6 +145,10 @@ def _worse_rewards(before: Evaluation, after: Evaluation, weights: Mapping[str, 
             how = "got worse" if change.sign else "may have got worse"
             sentences.append(f"The reward {name!r} {how}, from {change.before:.3f} to {change.after:.3f}. ")
     return "".join(sentences)
+
+
+def _on_set(evaluation: Evaluation) -> str:
+    return f" on {evaluation.set}" if evaluation.set else ""
 
 
 def _unscored(before: Evaluation, after: Evaluation) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 WIDTH, HEIGHT = 380, 190
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 14, 10, 24
 _MAX_POINTS = 400
+_MAX_LINES = 8  # as many as the page has colours
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,10 @@ def chart(title: str, series: Mapping[str, Sequence[tuple[int, float]]], *, show
     The chart has no lines if there are no values, or if all are 0 and that is not worth showing.
     """
     series = {label: [pair for pair in pairs if math.isfinite(pair[1])] for label, pairs in series.items()}
-    arrays = {label: _thin(np.array(pairs, float)) for label, pairs in series.items() if pairs}
+    labels = [label for label, pairs in series.items() if pairs]
+    arrays = {label: _thin(np.array(series[label], float)) for label in labels[:_MAX_LINES]}
+    if len(labels) > _MAX_LINES:
+        title += f" (the first {_MAX_LINES} of {len(labels)})"
     if not any(show_zeros or pairs[:, 1].any() for pairs in arrays.values()):
         return Chart(title, [], [], [])
     steps, values = np.concatenate(list(arrays.values())).T

@@ -49,25 +49,29 @@ class Overlay:
         """For each key on which the runs do not all agree, each one's value as text."""
         settings = [by_key(run.config) for run in self._runs]
         shown = [redaction.without_secrets(each) for each in settings]
-        keys = [key for key in settings[0] if any(each[key] != settings[0][key] for each in settings)]
+        every = dict.fromkeys(key for each in settings for key in each)
+        keys = [key for key in every if any(each.get(key) != settings[0].get(key) for each in settings)]
         return {
-            key: [json.dumps(each[key], ensure_ascii=False, default=str) for each in shown]
+            key: [json.dumps(each.get(key), ensure_ascii=False, default=str) for each in shown]
             for key in keys
             if key != "run.dir"
         }
 
     def verdicts(self) -> list[str]:
-        """Each later run's last evaluation against the first run's."""
+        """Each later run's last evaluation of each set against the first run's."""
         first, *others = self._runs
         lines = []
         for run in others:
             without = [each.name for each in (first, run) if not each.evaluations]
             if without:
                 lines.append(f"No verdict on {run.name} against {first.name}: {without[0]} has no evaluation.")
-            else:
-                pair = first.name, first.evaluations[-1], run.name, run.evaluations[-1]
+            elif not first.sets.keys() & run.sets.keys():
+                lines.append(f"No verdict on {run.name} against {first.name}: they have no set of the same name.")
+            for name in filter(run.sets.__contains__, first.sets):
+                pair = first.name, first.sets[name][-1], run.name, run.sets[name][-1]
                 lines.append(verdict_between(*pair, run.weights))
-        if any(item.function.startswith(IN_PYTHON) for run in self._runs for item in run.config.rewards):
+        sources = [source for run in self._runs for source in run.config.sources.values()]
+        if any(item.function.startswith(IN_PYTHON) for source in sources for item in source.rewards):
             lines.append(
                 "Rewards that lived in Python are known only by name. If two of one name differed, as closures may, "
                 "the rewards cannot be compared and no verdict holds."
@@ -79,8 +83,10 @@ class Overlay:
         runs = self._runs
         drawn = [
             charts.chart("Training reward", {run.name: run.series("reward/mean") for run in runs}, show_zeros=True),
-            charts.chart("Held-out reward", {run.name: run.held_out() for run in runs}, show_zeros=True),
         ]
+        for name in dict.fromkeys(name for run in runs for name in run.sets):
+            title = f"Held-out reward on {name}" if name else "Held-out reward"
+            drawn.append(charts.chart(title, {run.name: run.held_out(name) for run in runs}, show_zeros=True))
         drawn += [charts.chart(title, {run.name: run.series(key) for run in runs}) for key, title in _CHARTS.items()]
         title = " and ".join(run.name for run in runs)
         page = render(

@@ -1,11 +1,14 @@
 """What a run's report and a comparison of runs share: the logs as series, and the offline HTML page. No JAX."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Sequence
 
 import jinja2
+import numpy as np
+from markupsafe import Markup
 
 from tpu_grpo.runs import earlier_releases
-from tpu_grpo.runs.evaluations.statistics import Evaluation
+from tpu_grpo.runs.evaluations.statistics import by_set
 from tpu_grpo.runs.folder import RunFolder
 from tpu_grpo.runs.pages import charts
 from tpu_grpo.system import terminal
@@ -17,7 +20,8 @@ class LoggedRun:
     def __init__(self, folder: RunFolder, name: str) -> None:
         self.name, self.config = name, folder.config()
         self.metrics = list(folder.metrics.read())
-        self.evaluations = [Evaluation(**record) for record in folder.evaluations.read()]
+        self.evaluations = folder.evaluations.read()
+        self.sets = by_set(self.evaluations)
         self.weights = earlier_releases.reward_weights(self.config)
 
     def series(self, key: str) -> list[tuple[int, float]]:
@@ -27,18 +31,56 @@ class LoggedRun:
             return pairs[1:]  # the first step's compilation would flatten the rest
         return pairs
 
-    def held_out(self) -> list[tuple[int, float]]:
-        """The mean reward of each evaluation, with its step."""
-        estimates = [(evaluation.step, evaluation.estimates()) for evaluation in self.evaluations]
+    def held_out(self, name: str) -> list[tuple[int, float]]:
+        """The mean reward of each evaluation of this set, with its step."""
+        estimates = [(evaluation.step, evaluation.estimates()) for evaluation in self.sets.get(name, [])]
         return [(step, found["reward"].mean) for step, found in estimates if "reward" in found]
+
+
+def evenly[T](items: Sequence[T], count: int) -> list[T]:
+    """Up to `count` of them, evenly spaced, with the first and the last."""
+    return [items[i] for i in np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)]
+
+
+def part(macro: str, *arguments: object) -> Markup:
+    """The HTML that this macro of parts.html makes."""
+    return getattr(_environment().get_template("parts.html").module, macro)(*arguments)
+
+
+def fitting[K](parts: Iterable[tuple[K, Markup]], budget: int) -> dict[K, Markup]:
+    """Of named parts, the most wanted first, those that fit into so many bytes. That bounds a page's size."""
+    kept = {}
+    for key, html in parts:
+        size = len(html.encode())
+        if size <= budget:
+            kept[key], budget = html, budget - size
+    return kept
 
 
 def render(template: str, name: str, drawn: Iterable[charts.Chart], **values: object) -> str:
     """The page, with those of the charts that have something to show."""
-    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
-    environment.filters["text"] = lambda value: terminal.printable(str(value))
-    environment.filters["number"] = lambda value: "none" if value is None else f"{value:.3g}"
     shown = [chart for chart in drawn if chart.lines]
-    return environment.get_template(template).render(
-        name=name, charts=shown, size=(charts.WIDTH, charts.HEIGHT), **values
+    return (
+        _environment()
+        .get_template(template)
+        .render(name=name, charts=shown, size=(charts.WIDTH, charts.HEIGHT), **values)
     )
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    loader = jinja2.PackageLoader(__package__, ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["text"] = _text
+    environment.filters["number"] = lambda value: "none" if value is None else f"{value:.3g}"
+    environment.filters["percent"] = lambda value: "none" if value is None else f"{100 * value:.3g}%"
+    return environment
+
+
+def _text(value: object, limit: int = 6000) -> str:
+    """Printable, and without the middle if it is long: a reply shows how it set out, and ends with its answer."""
+    text = terminal.printable(str(value))
+    start, end = limit // 3, limit - limit // 3
+    if len(text) <= limit + 50:
+        return text
+    return f"{text[:start]} [... {len(text) - limit:,} characters left out ...] {text[-end:]}"

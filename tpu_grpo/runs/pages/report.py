@@ -1,28 +1,42 @@
 """One offline HTML page about a run. No JAX."""
 
-import itertools
 import statistics
-from collections.abc import Iterable
 
-import numpy as np
 from etils import epath
+from markupsafe import Markup
 
 from tpu_grpo.config.loading import shown_config
-from tpu_grpo.config.schema import Config
+from tpu_grpo.config.schema import UNNAMED, Config
 from tpu_grpo.protocols import Fields
 from tpu_grpo.records import ENVIRONMENT
 from tpu_grpo.rewards.full_marks import marks, pass_reward
 from tpu_grpo.runs import storage
-from tpu_grpo.runs.evaluations.verdicts import verdict
+from tpu_grpo.runs.evaluations.afterwards import SavedResult, saved_results
+from tpu_grpo.runs.evaluations.best import Standings, has_given_up
+from tpu_grpo.runs.evaluations.statistics import Evaluation, by_set
+from tpu_grpo.runs.evaluations.store import EvaluationStore
+from tpu_grpo.runs.evaluations.verdicts import verdicts
 from tpu_grpo.runs.folder import RunFolder
-from tpu_grpo.runs.metrics import diagnose, mean
-from tpu_grpo.runs.pages import charts
-from tpu_grpo.runs.pages.page import LoggedRun, render
+from tpu_grpo.runs.identity import describe_change
+from tpu_grpo.runs.metrics import Metrics, diagnose, mean, of_source
+from tpu_grpo.runs.pages import charts, held_out
+from tpu_grpo.runs.pages.page import LoggedRun, fitting, part, render
+from tpu_grpo.runs.pages.training import Training
+from tpu_grpo.tasks.order import shares_of
 
-_SAMPLE_STEPS = 24
+# In bytes. With the charts and the rest, a page stays under 5 MB whatever the run.
+_BUDGETS = {"groups": 2_400_000, "tables": 600_000, "tasks": 600_000, "saved": 400_000}
+_TABLE_ROWS = 40
+_SHOWN_CHANGES = 20
 _RECENT_STEPS = 10
 _NEAR_FULL_MARKS = 0.95
 _NEARLY_ALL_GROUPS = 0.8
+_OF_SOURCES = {
+    "reward/mean": "Training reward",
+    "length/mean": "Completion length",
+    "samples/truncated_fraction": "Truncated samples",
+    "groups/equal_fraction": "Groups with equal rewards",
+}
 
 
 def write_report(folder: RunFolder) -> epath.Path:
@@ -33,6 +47,8 @@ def write_report(folder: RunFolder) -> epath.Path:
     solved, stalled = _idle_steps(run)
     corrupt = {"samples/corrupt": sum(line.get("samples/corrupt") or 0 for line in run.metrics)}  # at any step
     findings = diagnose(averages | corrupt)
+    best = Standings(run.config.run.best_by, run.evaluations).best(folder.saved_steps())
+    training = Training(folder, run)
     page = render(
         "report.html",
         run.name,
@@ -45,13 +61,52 @@ def write_report(folder: RunFolder) -> epath.Path:
         solved=solved,
         stalled=stalled,
         warnings=[text for kind, text in findings.items() if recent and not (solved and kind == "equal")],
-        evaluations=run.evaluations,
-        verdict=verdict(run.evaluations[0], run.evaluations[-1], run.weights) if len(run.evaluations) > 1 else None,
-        groups=_groups(folder.samples.read(), [line["step"] for line in run.metrics]),
+        verdicts=verdicts(run.evaluations, run.weights),
+        best=best,
+        out_of_patience=has_given_up(run.config, run.evaluations),
+        data_changes=[(each["step"], describe_change(each)) for each in folder.data_changes()[-_SHOWN_CHANGES:]],
+        sources=_sources(run, averages),
+        sets=_sets(
+            folder.evaluations, run.evaluations, best.step if best else None, _BUDGETS["tables"], _BUDGETS["tasks"]
+        ),
+        saved=_saved(folder),
+        training=training,
+        groups=training.groups(_BUDGETS["groups"]),
     )
     path = folder.path / "report.html"
     storage.write_whole(path, page)
     return path
+
+
+def _sources(run: LoggedRun, averages: Metrics) -> list[Fields]:
+    """A row for each named source: how far it has come, and its means over the recent steps."""
+    last, shares = run.metrics[-1] if run.metrics else {}, shares_of(run.config.data.weights)
+    return [
+        {"name": name, "share": shares[name], "epochs": last.get(of_source(name, "epochs"))}
+        | {key: averages.get(of_source(name, key)) for key in _OF_SOURCES}
+        for name in filter(None, shares)
+    ]
+
+
+def _sets(
+    store: EvaluationStore, evaluations: list[Evaluation], best: int | None, for_tables: int, for_tasks: int
+) -> list[Markup]:
+    """A part for each set: its tables, and a task before and after, as far as they fit into these numbers of bytes."""
+    sets = by_set(evaluations)
+    rows = max(min(_TABLE_ROWS, 8 * _TABLE_ROWS // max(len(sets), 1)), 2)
+    tables = fitting(((name, held_out.tables(each, best, rows)) for name, each in sets.items()), for_tables)
+    tasks = fitting(((name, held_out.before_and_after(store, each, best)) for name, each in sets.items()), for_tasks)
+    return [part("one_set", each[-1], tables.get(name), tasks.get(name)) for name, each in sets.items()]
+
+
+def _saved(folder: RunFolder) -> list[Markup]:
+    """The results of `tpu-grpo eval`, newest first."""
+
+    def html(result: SavedResult) -> Markup:
+        sets = _sets(result.store, result.evaluations, None, _BUDGETS["saved"] // 4, _BUDGETS["saved"] // 4)
+        return part("saved_result", result, verdicts(result.evaluations), sets)
+
+    return list(fitting(((result.name, html(result)) for result in saved_results(folder)), _BUDGETS["saved"]).values())
 
 
 def _idle_steps(run: LoggedRun) -> tuple[str | None, str | None]:
@@ -73,7 +128,10 @@ def _idle_steps(run: LoggedRun) -> tuple[str | None, str | None]:
             f"all groups had equal rewards, with a mean of {reward:.3g}"
         )
 
-    at_full_marks = _steps_near_full_marks(run.config, scored)
+    at_full_marks = {line["step"] for line in scored}
+    for name, source in run.config.sources.items():
+        own = [line for line in scored if line.get(of_source(name, "reward/mean")) is not None]
+        at_full_marks -= {line["step"] for line in own} - _steps_near_full_marks(name, source, own)
     solved = opening([line for line in idle if line["step"] in at_full_marks])
     stalled = opening([line for line in idle if line["step"] not in at_full_marks])
     if solved and scored[0]["step"] in at_full_marks:
@@ -86,16 +144,17 @@ def _idle_steps(run: LoggedRun) -> tuple[str | None, str | None]:
     )
 
 
-def _steps_near_full_marks(config: Config, lines: list[Fields]) -> set[int]:
-    """By the total, or else by each reward as it last scored, since they may share the tasks out."""
-    keys = [f"rewards/{name}" for name, mark in marks(config).items() if mark]
-    if config.rewards and not any(line.get(f"rewards/{ENVIRONMENT}") for line in lines):  # it pays nothing
-        keys = [key for key in keys if key != f"rewards/{ENVIRONMENT}"]
+def _steps_near_full_marks(source: str, config: Config, lines: list[Fields]) -> set[int]:
+    """Of one source: by the total, or else by each reward as it last scored, since they may share the tasks out."""
+    total, environment = (of_source(source, key) for key in ("reward/mean", f"rewards/{ENVIRONMENT}"))
+    keys = [of_source(source, f"rewards/{name}") for name, mark in marks(config).items() if mark]
+    if config.rewards and not any(line.get(environment) for line in lines):  # it pays nothing
+        keys = [key for key in keys if key != environment]
     steps, latest = set(), dict.fromkeys(keys, 0.0)
     for line in lines:
         latest |= {key: line[key] for key in keys if line.get(key) is not None}
         by_parts = config.eval.pass_reward is None and min(latest.values(), default=0) >= _NEAR_FULL_MARKS
-        if by_parts or line["reward/mean"] >= _NEAR_FULL_MARKS * pass_reward(config):
+        if by_parts or line[total] >= _NEAR_FULL_MARKS * pass_reward(config):
             steps.add(line["step"])
     return steps
 
@@ -105,12 +164,20 @@ def _charts(run: LoggedRun) -> list[charts.Chart]:
         return {label: run.series(key) for label, key in keys.items()}
 
     parts = {key.removeprefix("rewards/"): key for line in run.metrics for key in line if key.startswith("rewards/")}
-    rewards = series(training="reward/mean") | {"held out": run.held_out()}
+    rewards = series(training="reward/mean") | {"held out": run.held_out(UNNAMED)}
     if len(parts) > 1:
-        rewards |= series(**parts)
+        rewards |= {label: run.series(key) for label, key in parts.items()}
+    sources = list(filter(None, run.config.sources))
     times = series(**{phase: f"time/{phase}" for phase in ("sample", "reward", "update", "sync")})
     return [
         charts.chart("Reward", rewards, show_zeros=True),
+        charts.chart(
+            "Held-out reward, by set", {name: run.held_out(name) for name in run.sets if name}, show_zeros=True
+        ),
+        *(
+            charts.chart(f"{title}, by source", {name: run.series(of_source(name, key)) for name in sources})
+            for key, title in _OF_SOURCES.items()
+        ),
         charts.chart("Completion length, in tokens", series(mean="length/mean", longest="length/max")),
         charts.chart("Entropy, in nats a token", series(entropy="entropy")),
         charts.chart("KL to the reference", series(KL="kl")),
@@ -130,11 +197,3 @@ def _charts(run: LoggedRun) -> list[charts.Chart]:
         charts.chart("Learning rate", series(rate="learning_rate")),
         charts.chart("Time by phase, in seconds", times),
     ]
-
-
-def _groups(samples: Iterable[Fields], steps: list[int]) -> list[list[Fields]]:
-    """The logged groups of evenly spaced steps, newest first."""
-    shown = {steps[i] for i in np.linspace(0, len(steps) - 1, _SAMPLE_STEPS).round().astype(int)} if steps else set()
-    kept = (sample for sample in samples if sample["step"] in shown)
-    groups = [list(group) for _, group in itertools.groupby(kept, lambda sample: (sample["step"], sample["group"]))]
-    return sorted(groups, key=lambda group: -group[0]["step"])

@@ -47,14 +47,15 @@ def read_arguments(
         raise InputError(f"config must be a dict, a path or a shipped config's name, not a {type(config).__name__}.")
 
     settings: list[Override] = []
+    functions: dict[str, UserFunction] = {}
     if tasks is not None:
         settings.append(f"data.path={IN_PYTHON}")
     if eval_tasks is not None:
         settings.append(f"eval.path={IN_PYTHON}")
-    functions: dict[str, UserFunction] = {}
     if rewards is not None:
-        items, functions = _reward_items(rewards)
-        settings.append(("rewards", _plain(items, "rewards")))
+        settings.append(("rewards", _plain(_reward_items(rewards, functions), "rewards")))
+    if isinstance(config, dict) and isinstance(config.get("data"), Mapping):
+        config["data"] = _with_named_rewards(config["data"], functions)
     settings += _settings(overrides or ())
     supplied = Supplied(_rereadable(tasks), _rereadable(eval_tasks), functions)
     if isinstance(config, dict):
@@ -72,7 +73,7 @@ def _settings(overrides: object, prefix: str = "") -> list[Override]:
             f"overrides must be a list such as ['train.steps=10'], or a dict such as {{'train.steps': 10}}, "
             f"not {overrides!r:.60}."
         )
-    sections = {key.rpartition(".")[0] for key, _ in known_keys()} - {"rewards"}
+    sections = {key.rpartition(".")[0] for key, _ in known_keys()} - {"rewards", "data.sources", "eval.sets"}
     settings: list[Override] = []
     for name, value in overrides.items():
         key = f"{prefix}{name}"
@@ -84,22 +85,36 @@ def _settings(overrides: object, prefix: str = "") -> list[Override]:
     return settings
 
 
-def _reward_items(rewards: object) -> tuple[list[Fields], dict[str, UserFunction]]:
-    """The items of `rewards` as a config has them, and the callables by the names that stand for them there."""
+def _with_named_rewards(data: Mapping[str, object], functions: dict[str, UserFunction]) -> Mapping[str, object]:
+    """The section `data`, with each source's `rewards` as from `_reward_items`."""
+    sources = data.get("sources")
+    if not isinstance(sources, list | tuple):
+        return data
+    named = []
+    for source in sources:
+        has_rewards = isinstance(source, Mapping) and source.get("rewards") is not None
+        named.append({**source, "rewards": _reward_items(source["rewards"], functions)} if has_rewards else source)
+    return {**data, "sources": named}
+
+
+def _reward_items(rewards: object, functions: dict[str, UserFunction]) -> list[Fields]:
+    """The items of `rewards` as a config has them. `functions` gains each callable, by the name that stands for it."""
     items: list[Fields] = []
-    functions: dict[str, UserFunction] = {}
+    own: set[str] = set()
     for reward in rewards if isinstance(rewards, list | tuple) else [rewards]:
         item = dict(reward) if isinstance(reward, Mapping) else {"function": reward}
         function = item.get("function")
         if callable(function):
             name = marker = f"{IN_PYTHON}:{_name_of(function)}"
             number = 1
-            while marker in functions:  # closures from one factory have one name
+            # Closures from one factory have one name. A function that several sources have keeps its own.
+            while marker in own or functions.get(marker, function) is not function:
                 number += 1
                 marker = f"{name}_{number}"
             functions[marker], item["function"] = function, marker
+            own.add(marker)
         items.append(item)
-    return items, functions
+    return items
 
 
 def _name_of(function: UserFunction) -> str:

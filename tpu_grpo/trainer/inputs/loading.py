@@ -3,39 +3,39 @@
 import contextlib
 import dataclasses
 import gc
-import hashlib
-import json
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tpu_grpo.config.marks import refuse_credentials, written_credentials
-from tpu_grpo.config.schema import SELF_VERIFICATION, Config, Data, Episodes
-from tpu_grpo.episodes.actions import parse_action
-from tpu_grpo.episodes.environment import EnvironmentPlayer
+from tpu_grpo.config.schema import SELF_VERIFICATION, UNNAMED, Config, Data, Rollout
+from tpu_grpo.config.subjects import about
 from tpu_grpo.episodes.session import Player
-from tpu_grpo.errors import InputError, RunError
+from tpu_grpo.errors import InputError
 from tpu_grpo.models.architecture import Architecture
 from tpu_grpo.models.source import describe_model
 from tpu_grpo.models.tokenizer import check_round_trip, tokenizer_digest
-from tpu_grpo.protocols import Fields, Tokenizer, UserFunction
-from tpu_grpo.records import CONVERSATION, ENVIRONMENT, Task
+from tpu_grpo.protocols import Fields, Tokenizer
+from tpu_grpo.records import CONVERSATION, Task
 from tpu_grpo.rewards.calling import RewardCaller
-from tpu_grpo.rewards.functions import load_reward
-from tpu_grpo.rewards.keywords import RunState
 from tpu_grpo.rollout.grammar import Grammar
 from tpu_grpo.runs import earlier_releases, storage
 from tpu_grpo.runs.earlier_releases import DATA_SET, ROW_TOOLS, TOKENIZER
 from tpu_grpo.runs.folder import RunFolder
+from tpu_grpo.runs.identity import CHAT_TEMPLATE, key_of, names_before
 from tpu_grpo.system import credentials, terminal, watchdog
-from tpu_grpo.system.time_limit import EventLoop, TimeLimitReached, call_within
-from tpu_grpo.system.user_code import describe_exception, load_callable
+from tpu_grpo.system.user_code import load_callable
+from tpu_grpo.tasks.digests import digest_of
 from tpu_grpo.tasks.history import TRUE_REWARD, History, TaskHook, self_verification
+from tpu_grpo.tasks.order import shares_of
 from tpu_grpo.tasks.prompts import PromptBuilder, tools_of
 from tpu_grpo.tasks.rows import prefill
-from tpu_grpo.tasks.stream import TaskPreparer
+from tpu_grpo.tasks.stream import ReadyTask, Supply, TaskPreparer
 from tpu_grpo.trainer.inputs import cautions
 from tpu_grpo.trainer.inputs.arguments import Supplied
-from tpu_grpo.trainer.inputs.task_split import fingerprint, read_data
+from tpu_grpo.trainer.inputs.data import read_data
+from tpu_grpo.trainer.inputs.players import check_health, load_player
+from tpu_grpo.trainer.inputs.sources import TaskSet, load_rewards, usable_sets
 
 
 @dataclass(frozen=True)
@@ -45,20 +45,58 @@ class Inputs:
     config: Config
     architecture: Architecture
     tokenizer: Tokenizer
-    prompts: PromptBuilder
-    preparer: TaskPreparer
-    rewards: RewardCaller
-    tasks: list[Task]
-    eval_tasks: list[Task]
+    sources: dict[str, TaskSet]
+    sets: dict[str, TaskSet]
+    holdouts: Fields
+    """For the run's holdout.json."""
     player: Player | None
     grammar: Grammar | None
     hides_row_tools: bool
     seeds_by_wave: bool
     """See `earlier_releases` for these two."""
 
+    @property
+    def in_training(self) -> dict[str, TaskSet]:
+        """The sources whose weight is not 0."""
+        return {name: self.sources[name] for name, weight in self.config.data.weights.items() if weight}
+
+    @property
+    def leading(self) -> TaskSet:
+        """The first of those."""
+        return next(iter(self.in_training.values()))
+
+    @property
+    def num_tasks(self) -> int:
+        """How many they have together."""
+        return sum(len(source.tasks) for source in self.in_training.values())
+
+    @property
+    def rewards(self) -> dict[str, RewardCaller]:
+        """By source."""
+        return {name: source.rewards for name, source in self.sources.items()}
+
+    @property
+    def supplies(self) -> dict[str, Supply]:
+        """The sources, for a `TaskStream`."""
+        weights, supplies = self.config.data.weights, {}
+        for name, own in self.config.sources.items():
+            source = self.sources[name]
+            supplies[name] = Supply(source.tasks, source.preparer, weights[name], own.data.shuffle, own.data.origin)
+        return supplies
+
+    def describe_source(self, name: str) -> str:
+        """Its size and its share, for the terminal."""
+        share = shares_of(self.config.data.weights)[name]
+        return f"Source {name}: {len(self.sources[name].tasks):,} tasks, and {100 * share:.3g}% of the draws."
+
+    def usable_sets(self) -> dict[str, list[ReadyTask]]:
+        """Each set's tasks that fit, with the warnings of `sources.usable_sets`."""
+        return usable_sets(self.sets, [source.tasks for source in self.sources.values()])
+
     def close(self) -> None:
         """Ends what the rewards and the player have started."""
-        self.rewards.close()
+        for caller in self.rewards.values():
+            caller.close()
         if self.player:
             self.player.close()
 
@@ -79,68 +117,60 @@ def load_inputs(config: Config, run: RunFolder | None = None, supplied: Supplied
         terminal.warn("The run's config.yaml holds a credential. Override it with ${env:NAME} to take it out.")
     cautions.warn_of_idle_settings(config.rl, config.train.minibatches)
     cautions.warn_of_mistyped_stops(config.rollout.stop)
-    rewards = _load_rewards(config, supplied)
+    callers = load_rewards(config, supplied)
     with terminal.slow_phase("Reading the tasks"), watchdog.downloading(HF_HOME), _long_lived():
-        tasks, eval_tasks = read_data(config, run, supplied)
-    if config.episode.played:
-        _refuse_prefills([*tasks, *eval_tasks])
-    hook = _load_hook(config.data)
-    added_columns = [CONVERSATION] if config.episode.played else []
-    if hook:
-        added_columns += [TRUE_REWARD, *hook(tasks[0], History(1), ()).columns]
-    rewards.keywords.check(tasks, added_columns)
-    if eval_tasks:
-        rewards.keywords.check(eval_tasks, added_columns)
-    _check_health(config.episode)
+        data = read_data(config, run, supplied)
+    hook, of_source = _load_hook(config.data), {name: [split.tasks] for name, split in data.sources.items()}
+    for name, split in data.sources.items():
+        with about("Source", name):
+            _check_columns(split.tasks, split.tasks[0], callers[name], hook, config.episode.played)
+    set_sources = {name: own.eval.source or UNNAMED for name, own in config.eval_sets.items()}
+    for name, source in set_sources.items():
+        of_source[source].append(data.sets[name])
+        with about("Set", name):
+            _check_columns(data.sets[name], data.sources[source].tasks[0], callers[source], hook, config.episode.played)
+    check_health(config.episode)
 
     architecture, tokenizer = configured_model(config)
     if tokenizer is None:
         raise InputError(f"The model {config.model.name!r} has no tokenizer files.")
-    cautions.warn_of_other_prompting(config.model.source, config.data)
     hides_row_tools = earlier_releases.hides_row_tools(run)
-    if hides_row_tools and any(map(tools_of, [*tasks, *eval_tasks])):
+    if hides_row_tools and any(tools_of(task) for lists in of_source.values() for tasks in lists for task in tasks):
         terminal.say(f"The run in {config.run.dir} started without rows' `tools` in its prompts, and goes on so.")
-    prompts = _prompt_builder(config, tokenizer, architecture.vocab_size, hides_row_tools)
-    rewards.run.prompts = prompts
-    prompts.warn_of_surprises([*tasks, *eval_tasks])
-    rollout, grammar = config.rollout, None
-    if rollout.constrained:
-        grammar = Grammar(
-            tokenizer,
-            architecture.vocab_size,
-            architecture.stop_ids,
-            regex=rollout.regex,
-            json_schema=rollout.json_schema,
+    sources, sets = {}, {}
+    for name, own in config.sources.items():
+        with about("Source", name):
+            cautions.warn_of_other_prompting(config.model.source, own.data)
+            prompts = _prompt_builder(own, tokenizer, architecture.vocab_size, hides_row_tools)
+            prompts.warn_of_surprises(list(itertools.chain(*of_source[name])))
+            callers[name].run.prompts = prompts
+            preparer = TaskPreparer(prompts, config.rollout.max_prompt_tokens, hook, name)
+            sources[name] = TaskSet(data.sources[name].tasks, preparer, callers[name])
+            _check_first_prompt(sources[name], tokenizer)
+    for name, own in config.eval_sets.items():
+        lender = sources[set_sources[name]]
+        sets[name] = TaskSet(
+            data.sets[name], lender.preparer, lender.rewards.with_answer_column(own.data.answer_column)
         )
-    preparer = TaskPreparer(prompts, rollout.max_prompt_tokens, hook)
-    first = preparer.first(tasks, 1)
-    if not first:
-        length = preparer.length(tasks[0]) or f"over {2 * rollout.max_prompt_tokens}"
-        raise InputError(
-            f"Every prompt is longer than rollout.max_prompt_tokens ({rollout.max_prompt_tokens}); "
-            f"the first has {length} tokens. Raise that limit."
-        )
-    check_round_trip(tokenizer, first[0].task.question)
+    if run and config.run.accept_new_data:
+        _refuse_new_holdouts(config, run, sources, [name for name, split in data.sources.items() if split.is_new])
+    grammar = _grammar(config.rollout, tokenizer, architecture)
     player = load_player(config)  # last, since it may start processes
+    seeds_by_wave = earlier_releases.seeds_by_wave(run)
     return Inputs(
-        config,
-        architecture,
-        tokenizer,
-        prompts,
-        preparer,
-        rewards,
-        tasks,
-        eval_tasks,
-        player,
-        grammar,
-        hides_row_tools,
-        earlier_releases.seeds_by_wave(run),
+        config, architecture, tokenizer, sources, sets, data.holdouts, player, grammar, hides_row_tools, seeds_by_wave
     )
 
 
 def configured_model(config: Config) -> tuple[Architecture, Tokenizer | None]:
     """The model's architecture under this config, and its tokenizer. It refuses limits that the model cannot meet."""
-    architecture, tokenizer = describe_model(config.model.source, config.data.template_kwargs)
+    # Under another source's options, the template may end a reply with another token.
+    options = {repr(each.data.template_kwargs): each.data.template_kwargs for each in config.sources.values()}
+    (architecture, tokenizer), *others = (describe_model(config.model.source, each) for each in options.values())
+    for other, _ in others:
+        architecture = dataclasses.replace(
+            architecture, stop_ids=tuple(sorted({*architecture.stop_ids, *other.stop_ids}))
+        )
     if architecture.context and config.rollout.total_tokens > architecture.context:
         raise InputError(
             f"rollout.max_prompt_tokens plus rollout.max_completion_tokens is {config.rollout.total_tokens}, "
@@ -156,38 +186,62 @@ def configured_model(config: Config) -> tuple[Architecture, Tokenizer | None]:
 
 def fingerprints(inputs: Inputs) -> Fields:
     """Of the contents, so that a file may move or change its encoding. A checkpoint has one of the weights."""
-    architecture, tasks = inputs.architecture, inputs.tasks
-    chat_template = None if inputs.prompts.raw else inputs.tokenizer.chat_template
-    encode = json.JSONEncoder(default=str).encode
+    architecture = inputs.architecture
     rope = f"base {architecture.rope_theta:g}"
     if architecture.rope_scaling:
         rope += f", scaled by {dataclasses.astuple(architecture.rope_scaling)}"
-    digest = f"digest {hashlib.sha256(encode(chat_template).encode()).hexdigest()[:16]}"
-    found = {DATA_SET: fingerprint(tasks), "RoPE": rope, "chat template": digest if chat_template else chat_template}
+    found: Fields = {"RoPE": rope}
+    for name, source in inputs.sources.items():
+        template = None if source.preparer.prompts.raw else inputs.tokenizer.chat_template
+        found[key_of(name, DATA_SET)] = source.fingerprint
+        found[key_of(name, CHAT_TEMPLATE)] = f"digest {digest_of(template)}" if template else template
     found[TOKENIZER] = tokenizer_digest(inputs.tokenizer)
     if not inputs.hides_row_tools:
         found[ROW_TOOLS] = "shown"
     return found
 
 
-def _load_rewards(config: Config, supplied: Supplied) -> RewardCaller:
-    functions = []
-    for index, item in enumerate(config.rewards):
-        item = item.model_copy(update={"args": credentials.resolve(item.args, f"rewards.{index}.args")})
-        functions.append(load_reward(item, supplied.functions, config.rollout.max_completion_tokens))
-    _check_deciding_reward(config, [function.name for function in functions])
-    state = RunState(answer_column=config.data.answer_column, steps=config.train.steps)
-    return RewardCaller(functions, config.run.reward_timeout, state)
+def _check_columns(tasks: list[Task], sample: Task, rewards: RewardCaller, hook: TaskHook | None, played: bool) -> None:
+    """That the tasks suit the episodes and the rewards. The `sample` shows which columns the hook adds."""
+    added = []
+    if played:
+        _refuse_prefills(tasks)
+        added.append(CONVERSATION)
+    if hook:
+        added += [TRUE_REWARD, *hook(sample, History(1), ()).columns]
+    rewards.keywords.check(tasks, added)
 
 
-def _check_deciding_reward(config: Config, labels: Sequence[str]) -> None:
-    name = config.rl.dynamic_sampling_reward
-    labels = [*labels, ENVIRONMENT] if config.episode.played else labels
-    if config.rl.dynamic_sampling and name and not any(f"{name}/".startswith(f"{label}/") for label in labels):
+def _check_first_prompt(source: TaskSet, tokenizer: Tokenizer) -> None:
+    first, limit = source.preparer.first(source.tasks, 1), source.preparer.max_prompt_tokens
+    if not first:
+        length = source.preparer.length(source.tasks[0]) or f"over {2 * limit}"
         raise InputError(
-            f"rl.dynamic_sampling_reward is {name!r}, but the rewards are called: {', '.join(labels)}. "
-            "Name one of those, or set it to null for their total."
+            f"Every prompt is longer than rollout.max_prompt_tokens ({limit}); the first has {length} tokens. "
+            "Raise that limit."
         )
+    check_round_trip(tokenizer, first[0].task.question)
+
+
+def _refuse_new_holdouts(config: Config, run: RunFolder, sources: Mapping[str, TaskSet], chosen: list[str]) -> None:
+    """Of the sources whose held-out tasks were `chosen` just now, none may have had other training tasks before."""
+    names = names_before(run.config(), config) if run.has_trained() else {}
+    for name in chosen:
+        if name in names and run.fingerprint(key_of(names[name], DATA_SET)) != sources[name].fingerprint:
+            with about("Source", name):
+                raise InputError(
+                    "The run has no record of this holdout, and may have trained on the tasks that it would hold out "
+                    "now. Keep the holdout as it was, or evaluate on a file. If an earlier release started the run, "
+                    "first resume it with its earlier data, which makes that record before any step."
+                )
+
+
+def _grammar(rollout: Rollout, tokenizer: Tokenizer, architecture: Architecture) -> Grammar | None:
+    if not rollout.constrained:
+        return None
+    return Grammar(
+        tokenizer, architecture.vocab_size, architecture.stop_ids, regex=rollout.regex, json_schema=rollout.json_schema
+    )
 
 
 def _prompt_builder(config: Config, tokenizer: Tokenizer, vocab_size: int, hide_tools: bool) -> PromptBuilder:
@@ -227,59 +281,3 @@ def _long_lived() -> Iterator[None]:
         gc.freeze()
     finally:
         gc.enable()
-
-
-def load_player(config: Config) -> Player | None:
-    """None where an episode is a single completion."""
-    if config.episode.environment:
-        return _environment_player(config.episode.environment, config.episode)
-    if config.episode.played:
-        from tpu_grpo.agents.agent import AgentPlayer  # it brings a web server
-
-        return AgentPlayer(config)
-    return None
-
-
-def _check_health(settings: Episodes) -> None:
-    """Calls `episode.health_check`, if there is one. A false result, an exception or a hang stops the run."""
-    spec = settings.health_check
-    if not spec:
-        return
-    function, loop = load_callable(spec, "episode.health_check"), EventLoop()
-    slow = f"The health check {spec} took longer than episode.timeout ({settings.timeout:g} s)."
-    try:
-        healthy = call_within(settings.timeout, lambda: loop.resolve(function()), slow)
-    except TimeLimitReached:
-        raise RunError(slow) from None
-    except Exception as error:  # The user's code.
-        raise RunError(f"The health check raised {describe_exception(error, function)}.") from error
-    finally:
-        loop.close()
-    if healthy is not None and not healthy:
-        raise RunError(f"The health check {spec} returned {healthy!r:.60}.")
-
-
-def _environment_class(spec: str) -> UserFunction:
-    if spec != "openenv":
-        return load_callable(spec, "episode.environment", classes=True)
-    try:
-        from tpu_grpo.episodes.openenv_client import OpenEnv
-    except ImportError as error:
-        raise InputError(
-            f"episode.environment=openenv needs OpenEnv's client: pip install openenv ({error})."
-        ) from error
-    return OpenEnv
-
-
-def _environment_player(spec: str, settings: Episodes) -> EnvironmentPlayer:
-    environment = _environment_class(spec)
-    parser = None
-    if settings.parser:
-        parser = load_callable(settings.parser, "episode.parser", {"parse_action": parse_action})
-    args = credentials.resolve(settings.args, "episode.args")
-    for key, value in args.items():
-        if key.endswith("_fn") and isinstance(value, str):
-            args[key] = load_callable(value, f"episode.args.{key}")
-    # The user's own code gets a reply as it was sampled.
-    read_by_a_built_in = parser is parse_action or (parser is None and spec == "openenv")
-    return EnvironmentPlayer(environment, args, parser, settings.max_turns, marks_thinking=read_by_a_built_in)
