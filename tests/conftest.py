@@ -74,6 +74,7 @@ GROUPS = {
         "test_on_vllm",
         "test_hosts",
         "test_recipes",
+        "test_mixed_runs",
         "test_agent_training",
         "test_examples",
         "test_maxtext",

@@ -25,8 +25,9 @@ from tests.clock import PATIENCE
 from tpu_grpo import cli
 from tpu_grpo.errors import InputError, RunError, may_pass
 from tpu_grpo.records import Task
-from tpu_grpo.rewards.calling import RewardCaller, count_retries
+from tpu_grpo.rewards.calling import RewardCaller
 from tpu_grpo.rewards.keywords import RewardFunction
+from tpu_grpo.rewards.stage import count_retries
 from tpu_grpo.system import hosts, terminal
 from tpu_grpo.tasks.history import History, TaskHook
 
@@ -117,7 +118,7 @@ def test_a_passing_fault_is_retried_with_back_off_and_counted(judge, waits, caps
     rewards = caller(client, judge.url, judge.faults)
     assert [score.total for score in rewards.score(support.completions(TASKS, ["x", "y"]))] == [1, 1]
     assert waits == [1, 2, 4, 8, 16, 32, 64]
-    assert [count_retries(rewards), count_retries(rewards)] == [7, 0]
+    assert [count_retries({"": rewards}), count_retries(rewards)] == [7, 0]
     warnings = capsys.readouterr().err
     assert warnings.count("Warning: Reward 'judge' raised") == 7
     assert "503" in warnings
@@ -158,7 +159,7 @@ def test_retries_are_summed_over_hosts_and_each_host_warns(judge, waits, monkeyp
     judge.faults = [503]
     rewards = caller("urllib", judge.url)
     rewards.score(support.completions(TASKS, ["x", "y"]))
-    assert count_retries(rewards) == 3
+    assert count_retries({"": rewards}) == 3
     assert "Trying again in 1 s" in capsys.readouterr().err
 
 

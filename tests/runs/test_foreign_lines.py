@@ -47,7 +47,7 @@ def test_a_foreign_line_is_one_message_that_says_where(run, capsys, log, line):
     assert where in message
     folder = RunFolder(str(run))
     with pytest.raises(RunError, match=where):
-        folder.continue_with(folder.config(), 2, fingerprints(load_inputs(folder.config())), {})
+        folder.continue_with(folder.config(), 2, json.loads((run / "identity.json").read_text()), {})
 
 
 def test_odd_lines_of_the_right_form_leave_a_report(run):

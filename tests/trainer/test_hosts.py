@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import socket
 
@@ -21,7 +22,7 @@ def f(completions):
 
 def settings(folder, *more):
     common = "train.steps=7 train.prompts_per_step=4 run.checkpoint_every=2 mesh.tp=2 rollout.max_completion_tokens=4"
-    return ["train", f"run.dir={folder}", f"rewards={folder.parent}/reward.py:f", *common.split(), *more]
+    return ["train", *more, f"run.dir={folder}", f"rewards={folder.parent}/reward.py:f", *common.split()]
 
 
 @contextlib.contextmanager
@@ -78,6 +79,17 @@ def test_so_do_they_with_minibatches_and_dynamic_sampling_and_resume_after_one_i
     assert_two_processes_match_one(tmp_path, *more.split(), killed=True, devices=2)
     assert sum(line["groups/discarded"] for line in support.untimed_metrics(tmp_path / "shared")) > 7
     assert (tmp_path / "scored-0").exists() and (tmp_path / "scored-1").exists()
+
+
+@pytest.mark.full
+def test_so_do_they_on_a_mix_and_keep_the_same_best_checkpoint(tmp_path):
+    more = "mix data.sources.repeat.rewards=null eval.every=1 run.keep_checkpoints=1 rl.dynamic_sampling=true"
+    assert_two_processes_match_one(tmp_path, *more.split(), killed=False, devices=2)
+    alone, shared = tmp_path / "alone", tmp_path / "shared"
+    assert len(support.records(alone / "eval.jsonl")) == 2 * 8
+    for name in ("eval.jsonl", "groups.jsonl", "eval-completions/words/step-7.jsonl"):
+        assert (shared / name).read_text() == (alone / name).read_text()
+    assert sorted(os.listdir(shared / "checkpoints")) == sorted(os.listdir(alone / "checkpoints"))
 
 
 @pytest.mark.slow

@@ -16,4 +16,4 @@ def run(arguments: argparse.Namespace) -> None:
     from tpu_grpo.trainer.grpo_trainer import GRPOTrainer
 
     report = GRPOTrainer(config).train()
-    terminal.say(f"Finished; a larger train.steps continues the run. The report is {report}")
+    terminal.say(f"Finished. The report is {report}")

@@ -61,16 +61,17 @@ class RunFolder:
     def chosen_step(self, step: int | str | None, measure: str) -> int | None:
         """That of the checkpoint which is asked for. `BEST` goes by `measure`, and None stays, for the last."""
         saved = self.saved_steps()
+        listed = f"Saved steps: {', '.join(map(str, reversed(saved))) or 'none'}."
         if step == BEST:
             evaluations = self.evaluations.read()
             best = Standings(measure, evaluations).best(saved)
             if best is None:
                 reason = f"none has a score for run.best_by ({measure})" if evaluations else "it has no evaluations"
-                raise InputError(f"{self.path} has no best checkpoint: {reason}. Saved steps: {saved or 'none'}.")
+                raise InputError(f"{self.path} has no best checkpoint: {reason}. {listed}")
             terminal.say(str(best))
             return best.step
         if step is not None and step not in saved:
-            raise InputError(f"{self.path} has no checkpoint of step {step!r}. Saved steps: {saved or 'none'}.")
+            raise InputError(f"{self.path} has no checkpoint of step {step!r}. {listed}")
         return None if step is None else int(step)
 
     def has_trained(self) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 
+from tpu_grpo.config.schema import Config
 from tpu_grpo.errors import InputError, RunError
 from tpu_grpo.protocols import Fields
 from tpu_grpo.runs.checkpoints import restore_weights, size_of
@@ -35,15 +36,19 @@ def compare(
             parts.updater.state = weights, opt_state
             parts.cluster.sync_for_certain()
             after = _shown(examiner.evaluate(step))
+    if folder.holds_run() and hosts.is_leader():
+        _save(folder, inputs.config, [*before, *after])
     conclusion = "\n".join(verdicts(evaluation for evaluation, _ in [*before, *after]))
     terminal.say(conclusion or f"That is the base model: {folder.path} has no checkpoint.")
-    if folder.holds_run() and hosts.is_leader():
-        try:
-            terminal.say(f"Saved in {save_result(folder, inputs.config, [*before, *after])}.")
-            terminal.say(f"It is shown in {write_report(folder)}.")
-        except (InputError, RunError) as error:  # someone else's run may be read-only, and the result stands above
-            terminal.warn(f"The run's report does not show this result. {error}")
     return {"base": _means(before), "trained": _means(after), "verdict": conclusion or None}
+
+
+def _save(folder: RunFolder, config: Config, results: Sequence[Evaluated]) -> None:
+    try:
+        terminal.say(f"Saved in {save_result(folder, config, results)}.")
+        terminal.say(f"It is shown in {write_report(folder)}.")
+    except (InputError, RunError) as error:  # someone else's run may be read-only, and the result is printed anyway
+        terminal.warn(f"The run's report does not show this result. {error}")
 
 
 def _shown(results: list[Evaluated]) -> list[Evaluated]:

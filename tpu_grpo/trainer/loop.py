@@ -54,7 +54,7 @@ def run_steps(
                 f"Stopping after step {step - 1}: train.patience is {config.train.patience}, and that many evaluations "
                 "have brought no new best. To go on, raise it or set it to null."
             )
-            break
+            return
         compiling = terminal.slow_phase(f"Step {step}, which compiles") if step == first else contextlib.nullcontext()
         with compiling, profiled(config, step):
             watch, seed = Stopwatch(), (config.run.seed, _TRAINING, step)
@@ -75,6 +75,7 @@ def run_steps(
                 stream.remember(drawn.groups)
         monitor.call_back(logged)
         evaluate(step)
+    terminal.say("A larger train.steps continues the run.")
 
 
 @dataclass(frozen=True)

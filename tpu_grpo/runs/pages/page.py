@@ -79,8 +79,9 @@ def _environment() -> jinja2.Environment:
 
 def _text(value: object, limit: int = 6000) -> str:
     """Printable, and without the middle if it is long: a reply shows how it set out, and ends with its answer."""
-    text = terminal.printable(str(value))
-    start, end = limit // 3, limit - limit // 3
+    text = str(value)
     if len(text) <= limit + 50:
-        return text
-    return f"{text[:start]} [... {len(text) - limit:,} characters left out ...] {text[-end:]}"
+        return terminal.printable(text)
+    first, last = limit // 3, limit - limit // 3
+    start, end = terminal.printable(text[:first]), terminal.printable(text[-last:])
+    return f"{start} [... {len(text) - limit:,} characters left out ...] {end}"
