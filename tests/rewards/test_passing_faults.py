@@ -118,7 +118,7 @@ def test_a_passing_fault_is_retried_with_back_off_and_counted(judge, waits, caps
     rewards = caller(client, judge.url, judge.faults)
     assert [score.total for score in rewards.score(support.completions(TASKS, ["x", "y"]))] == [1, 1]
     assert waits == [1, 2, 4, 8, 16, 32, 64]
-    assert [count_retries({"": rewards}), count_retries(rewards)] == [7, 0]
+    assert [count_retries({"": rewards}), count_retries({"": rewards})] == [7, 0]
     warnings = capsys.readouterr().err
     assert warnings.count("Warning: Reward 'judge' raised") == 7
     assert "503" in warnings

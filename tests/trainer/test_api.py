@@ -114,7 +114,7 @@ def test_evaluate_takes_a_step_and_returns_what_it_prints(run, capsys):
     assert (found["base"]["reward"], found["trained"]["reward"]) == pytest.approx((logged[0], logged[2]))
     assert found["trained"]["step"] == 2
     assert found["verdict"] in capsys.readouterr().out
-    with pytest.raises(InputError, match=r"no checkpoint of step 7. Saved steps: \[1, 2, 3\]"):
+    with pytest.raises(InputError, match=r"no checkpoint of step 7. Saved steps: 3, 2, 1"):
         trainer.evaluate(step=7)
 
 

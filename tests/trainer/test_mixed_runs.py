@@ -70,6 +70,7 @@ def test_one_source_trains_as_data_path_does(tmp_path):
     assert texts(tmp_path / "source", ["eval.jsonl"]) == texts(tmp_path / "path", ["eval.jsonl"])
 
 
+@pytest.mark.full
 def test_a_run_whose_reward_turns_bad_stops_by_itself_and_exports_its_best_step(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(TURNING)
