@@ -35,24 +35,25 @@ def before_and_after(store: EvaluationStore, evaluations: Sequence[Evaluation], 
     stored = list(itertools.dropwhile(lambda each: not any(store.samples(each)), alike))
     if len(stored) < 2:
         return Markup()
-    index, has_changed = _typical_task(stored[0], last)
+    chosen = [each for each in stored if each.step in (stored[0].step, best, last.step)]
+    index, has_changed = _typical_task(chosen)
     sides = []
-    for evaluation in stored:
-        if evaluation.step in (stored[0].step, best, last.step):
-            own = (sample for sample in store.samples(evaluation) if sample["group"] == index)
-            shown = list(itertools.islice(own, min(_SAMPLES, len(evaluation.tasks[index]["reward"]))))
-            sides += [(evaluation, shown)] if shown else []
+    for evaluation in chosen:
+        own = (sample for sample in store.samples(evaluation) if sample["group"] == index)
+        shown = list(itertools.islice(own, min(_SAMPLES, len(evaluation.tasks[index]["reward"]))))
+        sides += [(evaluation, shown)] if shown else []
     return part("before_and_after", sides, index, best, has_changed) if sides else Markup()
 
 
-def _typical_task(before: Evaluation, after: Evaluation) -> tuple[int, bool]:
-    """Of the tasks whose reward changed, if any did, the one that changed most like their mean, and whether any did.
+def _typical_task(evaluations: Sequence[Evaluation]) -> tuple[int, bool]:
+    """Of the tasks whose reward changed, if any did, the one whose course is most like their mean, and whether any did.
 
     The one that gained most would flatter the run.
     """
-    first, second = (np.nan_to_num(each.samples()).mean(axis=1) for each in (before, after))
-    change = second - first
-    changed = np.flatnonzero(change)
+    first, *later = (np.nan_to_num(each.samples()).mean(axis=1) for each in evaluations)
+    changes = np.stack(later, axis=1) - first[:, None]
+    changed = np.flatnonzero(changes.any(axis=1))
     if not len(changed):
         return 0, False
-    return int(changed[abs(change[changed] - change[changed].mean()).argmin()]), True
+    distances = abs(changes[changed] - changes[changed].mean(axis=0)).sum(axis=1)
+    return int(changed[distances.argmin()]), True

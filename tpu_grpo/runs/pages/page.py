@@ -72,9 +72,16 @@ def _environment() -> jinja2.Environment:
     loader = jinja2.PackageLoader(__package__, ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["text"] = _text
-    environment.filters["number"] = lambda value: "none" if value is None else f"{value:.3g}"
+    environment.filters["number"] = _number
     environment.filters["percent"] = lambda value: "none" if value is None else f"{100 * value:.3g}%"
     return environment
+
+
+def _number(value: float | None) -> str:
+    """With three digits, or whole if it is as large as a reply's length."""
+    if value is None:
+        return "none"
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
 
 
 def _text(value: object, limit: int = 6000) -> str:
