@@ -1,5 +1,7 @@
 """Which step is the best, from evaluations that are written here."""
 
+import dataclasses
+
 import pytest
 
 from tpu_grpo.runs.evaluations.best import Standings
@@ -73,3 +75,8 @@ def test_new_settings_start_a_new_contest_and_spare_the_earlier_best():
     assert (standings.since_best({"": "s"}), standings.since_best({"": "new"})) == (2, 0)
     standings.add([evaluation(4, 0.3, settings="new"), evaluation(5, 0.2, settings="new")])
     assert (standings.best(EVERY).step, standings.winners(EVERY)) == (4, {1, 4})
+
+
+def test_an_earlier_releases_evaluations_compete_once_its_baseline_is_confirmed():
+    later = dataclasses.replace(evaluation(2, 0.5, settings="new"), confirms="s")
+    assert Standings("reward", [*one_set(0, 0.9), later]).best(EVERY).step == 1

@@ -50,6 +50,7 @@ class Standings:
         self._digests: dict[int, dict[str, str]] = {}  # by step, then by set
         self._means: dict[int, dict[str, float]] = {}
         self._is_whole: dict[int, bool] = {}
+        self._confirmed: dict[str, str] = {}  # see `Evaluation.confirms`
         self.add(evaluations)
 
     def add(self, evaluations: Iterable[Evaluation]) -> None:
@@ -58,6 +59,8 @@ class Standings:
             self._digests.setdefault(each.step, {})[each.set] = each.settings
             self._means.setdefault(each.step, {}).update(each.means())
             self._is_whole[each.step] = not each.partial
+            if each.confirms:
+                self._confirmed[each.confirms] = each.settings
 
     def best(self, saved: Collection[int]) -> Best | None:
         """Among the `saved` steps of the latest contest. None if it has none that was scored."""
@@ -95,7 +98,8 @@ class Standings:
         return name if "/" in self._measure and name not in ("rewards", "verification") else None
 
     def _deciding(self, digests: Mapping[str, str]) -> _Settings:
-        return frozenset(pair for pair in digests.items() if self._named_set in (None, pair[0]))
+        names = [name for name in digests if self._named_set in (None, name)]
+        return frozenset((name, self._confirmed.get(digests[name], digests[name])) for name in names)
 
     def _scores(self, settings: _Settings, steps: list[int]) -> dict[int, float]:
         """The mean over the sets that have the measure. A step at which one of them has lost it ranks last."""
