@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.runs.folder import claim
-from tpu_grpo.system import quiet
+from tpu_grpo.system import quiet, terminal
 from tpu_grpo.tasks.history import History
 from tpu_grpo.tasks.order import place_after
 from tpu_grpo.tasks.stream import TaskStream
@@ -47,6 +47,7 @@ def _seconds(count: int) -> list[float]:
 def main() -> None:
     """Prints a Markdown table, in seconds of one core."""
     quiet.quiet_libraries(verbose=False)
+    terminal.console.quiet = True
     _seconds(1000)  # imports the tokenizer's library
     rows = [(count, *_seconds(count)) for count in (10_000, 100_000, 1_000_000)]
     print("| Tasks | A new run | A resume on changed rows |\n|---|---|---|")
