@@ -14,6 +14,9 @@ from tpu_grpo.protocols import Fields, Tokenizer
 EXPORT_RECORD = "tpu_grpo.json"
 """In an exported folder: how the model was prompted in training."""
 
+ADAPTER_CONFIG = "adapter_config.json"
+"""What a folder of LoRA adapters has in place of config.json."""
+
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
 
 
@@ -50,6 +53,18 @@ def model_folder(name: str | os.PathLike[str], *, weights: bool = True) -> Path:
         raise RunError(f"The model {name!r} is not a folder, and downloading it failed: {error}") from error
 
 
+def lasting_name(name: str) -> tuple[str, str | None]:
+    """How another program finds this model later: a folder's absolute path, or a Hub id and the commit in use.
+
+    A branch or a tag may move on to other weights. The toy has no such name, since its folder ends with the process.
+    """
+    assert name != toy.NAME
+    folder = model_folder(name, weights=False)
+    if os.path.isdir(os.path.expanduser(name)):
+        return str(folder.absolute()), None
+    return name.partition("@")[0], folder.name  # the Hub's cache names a snapshot after its commit
+
+
 def export_record(name: str) -> Fields | None:
     """How the model was prompted in training, or None if it is not one of our exports."""
     path = model_folder(name, weights=False) / EXPORT_RECORD
@@ -61,6 +76,7 @@ def describe_model(
 ) -> tuple[Architecture, Tokenizer | None]:
     """The architecture and the tokenizer, which is None if the folder has no tokenizer files."""
     folder = model_folder(name, weights=False)
+    _refuse_adapters(os.fspath(name), folder)
     architecture = read_architecture(folder)
     tokenizer = load_tokenizer(folder)
     if tokenizer is None:
@@ -70,3 +86,14 @@ def describe_model(
     if ending is not None and ending < architecture.vocab_size:
         stop_ids.add(ending)  # a base model often ships with a chat template, and only the end of a document as a stop
     return dataclasses.replace(architecture, stop_ids=tuple(sorted(stop_ids))), tokenizer
+
+
+def _refuse_adapters(name: str, folder: Path) -> None:
+    if (folder / "config.json").exists() or not (folder / ADAPTER_CONFIG).exists():
+        return
+    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    of_base = f" for {base!r}" if base else ""
+    raise InputError(
+        f"The model {name!r} holds only adapters{of_base}, and a whole model is needed. Export their run again "
+        "without --adapters, or merge them with PEFT's merge_and_unload(), and give that folder."
+    )

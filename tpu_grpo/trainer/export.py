@@ -1,26 +1,31 @@
-"""A run's weights as a Hugging Face folder."""
+"""A run's weights as a Hugging Face folder: the whole model, or its LoRA adapters alone."""
 
+import contextlib
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import jax
 import numpy as np
+from etils import epath
 from flax import nnx
+from safetensors import safe_open
 from safetensors.flax import save_file
 from tunix.models import hf_mapping
 
-from tpu_grpo.config.schema import PACK_MULTIPLE, Config
+from tpu_grpo.config.schema import PACK_MULTIPLE, Config, Model
 from tpu_grpo.errors import InputError
-from tpu_grpo.models import lora, sharding
-from tpu_grpo.models.architecture import as_list, read_json
+from tpu_grpo.models import lora, peft_format, sharding, toy
+from tpu_grpo.models.architecture import Architecture, LoadedModel, as_list, read_json
 from tpu_grpo.models.decoder import Params, flatten
 from tpu_grpo.models.loading import tunix_config, tunix_module
 from tpu_grpo.models.maxtext import as_tunix
-from tpu_grpo.models.source import EXPORT_RECORD, model_folder
+from tpu_grpo.models.source import ADAPTER_CONFIG, EXPORT_RECORD, lasting_name, model_folder
+from tpu_grpo.models.tensors import check_tensors
 from tpu_grpo.models.tokenizer import save_tokenizer
+from tpu_grpo.protocols import Fields
 from tpu_grpo.runs import storage
 from tpu_grpo.runs.checkpoints import restore_weights
 from tpu_grpo.runs.folder import RunFolder
@@ -32,10 +37,19 @@ from tpu_grpo.update.memory import PackSettings
 FORMAT_VERSION = 1
 
 _NO_UPDATE = PackSettings(tokens=PACK_MULTIPLE, remat=False)  # an export computes no pack
+_TOY_BASE = "base"
 
 
 def write_export(config: Config, folder: RunFolder, out: str, step: int | None, dtype: str, adapters: bool) -> int:
-    """Writes the folder `out` whole or not at all, and returns the step that it exported."""
+    """Writes the folder `out` whole or not at all, and returns the step that it exported.
+
+    With `adapters` it holds the LoRA adapters alone, and otherwise the model with any adapters merged.
+    """
+    if adapters and not config.model.lora:
+        raise InputError(
+            f"The run in {folder.path} was trained without model.lora, so it has no adapters. Export the whole "
+            "model: leave out --adapters, or adapters=True in Python."
+        )
     target = storage.locate(out)
     storage.check_writable(target.parent if storage.is_local(target) and not target.is_dir() else target)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -44,31 +58,67 @@ def write_export(config: Config, folder: RunFolder, out: str, step: int | None, 
     assert tokenizer is not None  # no run starts without one
     cpu = devices.host_cpu()  # a chip cannot hold a large model whole
     with jax.default_device(cpu):
-        model = assembly.load_actor(config, architecture, sharding.make_mesh([cpu]), _NO_UPDATE)
+        mesh = sharding.make_mesh([cpu])
+        model = assembly.load_actor(config, architecture, mesh, _NO_UPDATE, abstract=adapters)
         trained = nnx.as_pure(nnx.state(model, nnx.LoRAParam if config.model.lora else nnx.Param))
-        step, weights = restore_weights(folder, step, trained, assembly.base_weights(model))
-        as_params, scale = as_tunix if config.model.maxtext else flatten, model.architecture.lora_scale
-        base = as_params(model) if dtype != "float32" else None
-        nnx.update(model, weights)
-        merged = {path: x.astype(dtype) for path, x in lora.merged(as_params(model), scale)}
-        if base is not None:
-            lost = _rounded_away(base, lora.merged(as_params(model), scale), merged)
-            terminal.say(f"Rounding to {dtype} takes away {lost:.1%} of the learned change. float32 keeps it all.")
-        del base
         manifest = tunix_module(architecture, "params").build_to_hf_manifest(tunix_config(architecture, None))
-        tensors = {name: np.ascontiguousarray(x) for name, x in hf_mapping.to_hf_impl(manifest, merged).items()}
+        if adapters:
+            hf_names = {rule["source_keys"][0]: rule["target_keys"][0] for rule in manifest["rules"]}
+            step, weights = restore_weights(folder, step, trained, _base_for_checksum(config.model, hf_names))
+            tensors = peft_format.adapter_tensors(flatten(weights), hf_names, dtype)
+        else:
+            step, weights = restore_weights(folder, step, trained, assembly.base_weights(model))
+            merged = _merged(config.model, model, weights, dtype)
+            tensors = {name: np.ascontiguousarray(x) for name, x in hf_mapping.to_hf_impl(manifest, merged).items()}
 
     source = model_folder(config.model.source, weights=False)
-    model_config = json.loads((source / "config.json").read_bytes()) | {"dtype": dtype, "torch_dtype": dtype}
-    generation_file = source / "generation_config.json"
-    generation = read_json(generation_file) if generation_file.exists() else {}
-    if set(as_list(generation.get("eos_token_id"))) != set(architecture.stop_ids):
-        generation["eos_token_id"] = list(architecture.stop_ids)  # or it would not stop where training did
-    record = {"format_version": FORMAT_VERSION, "step": step}
+    files = {"generation_config.json": _generation_config(source, architecture), EXPORT_RECORD: _record(folder, step)}
+    if adapters:
+        files[ADAPTER_CONFIG] = _adapter_config(config.model, target)
+    else:
+        files["config.json"] = read_json(source / "config.json") | {"dtype": dtype, "torch_dtype": dtype}
+    with _staging(target) as staged:
+        save_tokenizer(tokenizer, staged)
+        for name, content in files.items():
+            (staged / name).write_text(json.dumps(content, indent=2) + "\n")
+        weights_file = staged / (peft_format.WEIGHTS_FILE if adapters else "model.safetensors")
+        save_file(tensors, weights_file, metadata={"format": "pt"})  # type: ignore[arg-type]
+        shutil.copymode(staged / EXPORT_RECORD, weights_file)  # safetensors makes it private
+        if adapters and config.model.source == toy.NAME:
+            (staged / _TOY_BASE).mkdir()
+            for file in source.iterdir():  # copytree would keep the temporary folder's private modes
+                shutil.copyfile(file, staged / _TOY_BASE / file.name)
+    return step
+
+
+def _record(folder: RunFolder, step: int) -> Fields:
+    """The content of tpu_grpo.json. It follows the stored config, whatever the export's own overrides say."""
+    record: Fields = {"format_version": FORMAT_VERSION, "step": step}
     data = folder.config().data
     record |= data.model_dump(include={"system_prompt", "template_kwargs"})
     if not data.chat_template:
         record["chat_template"] = False
+    return record
+
+
+def _generation_config(source: Path, architecture: Architecture) -> Fields:
+    file = source / "generation_config.json"
+    generation = read_json(file) if file.exists() else {}
+    if set(as_list(generation.get("eos_token_id"))) != set(architecture.stop_ids):
+        generation["eos_token_id"] = list(architecture.stop_ids)  # or it would not stop where training did
+    return generation
+
+
+def _adapter_config(settings: Model, target: epath.Path) -> Fields:
+    assert settings.lora is not None
+    if settings.source == toy.NAME:  # its folder ends with this process, so the export holds a copy
+        return peft_format.adapter_config(settings.lora, str(target / _TOY_BASE), revision=None)
+    return peft_format.adapter_config(settings.lora, *lasting_name(settings.source))
+
+
+@contextlib.contextmanager
+def _staging(target: epath.Path) -> Iterator[Path]:
+    """An empty folder, whose files become `target` if the block ends without an error."""
     with storage.writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         # Beside the target, so that one rename makes the folder appear whole.
@@ -76,14 +126,40 @@ def write_export(config: Config, folder: RunFolder, out: str, step: int | None, 
             dir=target.parent if storage.is_local(target) else None, prefix=".export-"
         ) as scratch:
             staged = Path(scratch, "model")
-            save_tokenizer(tokenizer, staged)
-            save_file(tensors, staged / "model.safetensors", metadata={"format": "pt"})  # type: ignore[arg-type]
-            files = {"config.json": model_config, "generation_config.json": generation, EXPORT_RECORD: record}
-            for name, content in files.items():
-                (staged / name).write_text(json.dumps(content, indent=2) + "\n")
-            shutil.copymode(staged / "config.json", staged / "model.safetensors")  # safetensors makes it private
+            staged.mkdir()
+            yield staged
             storage.publish(staged, target)
-    return step
+
+
+def _base_for_checksum(settings: Model, hf_names: Mapping[str, str]) -> Params:
+    """The base's values by path, as its files hold them. Their checksum proves that the adapters fit this base.
+
+    The checksum ignores a tensor's layout, and widens it to float32 by itself. Loading the model would take two
+    float32 copies for the same result.
+    """
+    folder, paths = model_folder(settings.source), {name: path for path, name in hf_names.items()}
+    check_tensors(folder, paths)
+    base = {}
+    for file in folder.glob("*.safetensors"):
+        if file.name.startswith("consolidated"):  # the same weights again, in their makers' own layout
+            continue
+        with safe_open(file, "flax") as stored:
+            for name in paths.keys() & stored.keys():
+                tensor = stored.get_tensor(name)
+                base[paths[name]] = tensor if settings.dtype == "float32" else tensor.astype(settings.dtype)
+    return base
+
+
+def _merged(settings: Model, model: LoadedModel, trained: nnx.State, dtype: str) -> Params:
+    """Puts `trained` into the model, and gives its weights in `dtype` with any adapters added."""
+    as_params, scale = as_tunix if settings.maxtext else flatten, model.architecture.lora_scale
+    base = as_params(model) if dtype != "float32" else None
+    nnx.update(model, trained)
+    merged = {path: x.astype(dtype) for path, x in lora.merged(as_params(model), scale)}
+    if base is not None:
+        lost = _rounded_away(base, lora.merged(as_params(model), scale), merged)
+        terminal.say(f"Rounding to {dtype} takes away {lost:.1%} of the learned change. float32 keeps it all.")
+    return merged
 
 
 def _rounded_away(base: Params, trained: Iterable[tuple[str, jax.Array]], rounded: Params) -> float:
