@@ -122,6 +122,19 @@ def test_an_export_records_its_system_prompt_and_replaces_nothing(lora_run, tmp_
     assert "trained with data.chat_template=true" in capsys.readouterr().err
 
 
+def test_an_export_of_a_mix_records_each_sources_prompt(lora_run, tmp_path, capsys):
+    mix = RunFolder(str(shutil.copytree(lora_run, tmp_path / "run")))
+    mix.record(
+        mix.config(["data.sources=[{name: a, path: a.csv}, {name: b, path: b.csv, weight: 2, system_prompt: B}]"])
+    )
+    assert cli.main(["export", str(mix.path), str(tmp_path / "model")]) == 0
+    record = json.loads((tmp_path / "model/tpu_grpo.json").read_text())
+    assert [each["system_prompt"] for each in (record, *record["sources"].values())] == ["B", "S", "B"]
+    for prompt in "SBX":
+        load_inputs(load_config(None, [f"model.name={tmp_path}/model", f"data.system_prompt={prompt}"]))
+        assert ("trained under the system prompt" in capsys.readouterr().err) == (prompt == "X")
+
+
 def test_an_export_records_that_its_prompts_were_raw(lora_run, tmp_path, capsys):
     raw = RunFolder(str(shutil.copytree(lora_run, tmp_path / "run")))
     raw.record(raw.config(["data.chat_template=false"]))

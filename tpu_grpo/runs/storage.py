@@ -23,6 +23,7 @@ from tpu_grpo.system import redaction, terminal
 from tpu_grpo.tasks import buckets
 
 _UPLOAD_SECONDS = 30
+_LAST_FILES = ("config.json", "adapter_config.json")  # a model's folder cannot be loaded without them
 
 
 def locate(path: str | os.PathLike[str]) -> epath.Path:
@@ -134,7 +135,7 @@ def publish(files: Path, target: epath.Path) -> None:
     """Moves a local folder to a new or empty local one, or uploads its files."""
     with writing(target):
         if is_local(target) and target.exists():  # it may be a link, a mount point or the current folder
-            for file in sorted(files.iterdir(), key=lambda file: file.name == "config.json"):
+            for file in sorted(files.iterdir(), key=lambda file: file.name in _LAST_FILES):
                 shutil.move(file, target)
         elif is_local(target):
             files.replace(target)

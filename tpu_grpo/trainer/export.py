@@ -15,7 +15,7 @@ from safetensors import safe_open
 from safetensors.flax import save_file
 from tunix.models import hf_mapping
 
-from tpu_grpo.config.schema import PACK_MULTIPLE, Config, Model
+from tpu_grpo.config.schema import PACK_MULTIPLE, Config, Data, Model
 from tpu_grpo.errors import InputError
 from tpu_grpo.models import lora, peft_format, sharding, toy
 from tpu_grpo.models.architecture import Architecture, LoadedModel, as_list, read_json
@@ -93,12 +93,16 @@ def write_export(config: Config, folder: RunFolder, out: str, step: int | None, 
 
 def _record(folder: RunFolder, step: int) -> Fields:
     """The content of tpu_grpo.json. It follows the stored config, whatever the export's own overrides say."""
-    record: Fields = {"format_version": FORMAT_VERSION, "step": step}
-    data = folder.config().data
-    record |= data.model_dump(include={"system_prompt", "template_kwargs"})
-    if not data.chat_template:
-        record["chat_template"] = False
-    return record
+    config = folder.config()
+    prompting = {name: _prompting(source.data) for name, source in config.sources.items()}
+    weights = config.data.weights
+    record = {"format_version": FORMAT_VERSION, "step": step} | prompting[max(weights, key=weights.__getitem__)]
+    return record | {"sources": prompting} if config.data.sources else record
+
+
+def _prompting(data: Data) -> Fields:
+    settings = data.model_dump(include={"system_prompt", "template_kwargs"})
+    return settings if data.chat_template else settings | {"chat_template": False}
 
 
 def _generation_config(source: Path, architecture: Architecture) -> Fields:

@@ -48,12 +48,13 @@ def warn_of_other_prompting(model: str, data: Data) -> None:
     record = export_record(model)
     if not record:
         return
-    if record.get("system_prompt") != data.system_prompt:
+    known = [record, *record.get("sources", {}).values()]
+    if all((each.get("system_prompt") or None) != (data.system_prompt or None) for each in known):
         terminal.warn(
             f"The model was trained under the system prompt {record.get('system_prompt')!r}, and data.system_prompt "
             f"is {data.system_prompt!r}. A tuned model often does much worse under another prompt."
         )
-    if record.get("chat_template", True) != data.chat_template:
+    if all(each.get("chat_template", True) != data.chat_template for each in known):
         terminal.warn(
             f"The model was trained with data.chat_template={str(not data.chat_template).lower()}, and this run has "
             "the opposite. A tuned model often does much worse under another prompt."
