@@ -96,6 +96,22 @@ def test_a_run_in_a_bucket_resumes_and_exports_and_one_that_lost_its_lease_stops
     assert left[".lock"] == len("another run")
 
 
+@pytest.mark.full
+def test_a_bucket_keeps_the_completions_the_best_checkpoint_and_what_eval_found(tmp_path, emulated):
+    run = "gs://emulated/mix"
+    train = ["train", "mix", f"run.dir={run}", "eval.every=1", "run.keep_checkpoints=1", "train.learning_rate=0"]
+    commands = [[*train, "train.steps=2"], [*train, "train.steps=3"], *[["eval", run, "--step", "best"]] * 2]
+    statuses, result = statuses_and_output(commands, tmp_path, emulated)
+    assert statuses == [0] * 4 and "does not show" not in result.stderr, result.stderr[-6000:]
+    stored = objects_under(emulated, "mix/")
+    assert {name.split("/")[1] for name in stored if name.startswith("checkpoints/") and stored[name]} == {"1", "3"}
+    assert all(stored[name] for name in ("holdout.json", "groups.jsonl", "eval-completions/words/step-3.jsonl"))
+    (about,) = (name for name in stored if name.endswith("about.json"))
+    url = f"{emulated['STORAGE_EMULATOR_HOST']}/download/storage/v1/b/emulated/o/mix%2Freport.html?alt=media"
+    assert about.removesuffix("/about.json") in httpx.get(url, trust_env=False).text
+    assert not any(tmp_path.iterdir())
+
+
 STALLED_READ = """
 import tensorstore
 from tpu_grpo.errors import may_pass

@@ -73,7 +73,7 @@ def test_two_processes_match_one(tmp_path, killed):
     }
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_so_do_they_with_minibatches_and_dynamic_sampling_and_resume_after_one_is_killed(tmp_path):
     more = "train.minibatches=2 rl.dynamic_sampling=true rl.num_generations=3 rollout.max_concurrent=3"
     assert_two_processes_match_one(tmp_path, *more.split(), killed=True, devices=2)
@@ -82,10 +82,13 @@ def test_so_do_they_with_minibatches_and_dynamic_sampling_and_resume_after_one_i
 
 
 @pytest.mark.full
-def test_so_do_they_on_a_mix_and_keep_the_same_best_checkpoint(tmp_path):
-    more = "mix data.sources.repeat.rewards=null eval.every=1 run.keep_checkpoints=1 rl.dynamic_sampling=true"
-    assert_two_processes_match_one(tmp_path, *more.split(), killed=False, devices=2)
+def test_so_do_they_on_a_mix_with_all_that_and_keep_the_same_best_checkpoint(tmp_path):
+    more = "mix data.sources.repeat.rewards=null eval.every=1 eval.samples=3 run.keep_checkpoints=1 train.minibatches=2"
+    more += " rl.dynamic_sampling=true rl.num_generations=3 rollout.max_concurrent=3"
+    assert_two_processes_match_one(tmp_path, *more.split(), killed=True, devices=2)
     alone, shared = tmp_path / "alone", tmp_path / "shared"
+    assert sum(line["groups/discarded"] for line in support.untimed_metrics(shared)) > 7
+    assert (tmp_path / "scored-0").exists() and (tmp_path / "scored-1").exists()
     assert len(support.records(alone / "eval.jsonl")) == 2 * 8
     for name in ("eval.jsonl", "groups.jsonl", "eval-completions/words/step-7.jsonl"):
         assert (shared / name).read_text() == (alone / name).read_text()
