@@ -10,7 +10,7 @@ from tpu_grpo.config.loading import load_config
 from tpu_grpo.runs.folder import claim
 from tpu_grpo.system import quiet, terminal
 from tpu_grpo.tasks.history import History
-from tpu_grpo.tasks.order import place_after
+from tpu_grpo.tasks.order import Place, place_after
 from tpu_grpo.tasks.stream import TaskStream
 from tpu_grpo.trainer.inputs.loading import fingerprints, load_inputs
 
@@ -29,7 +29,8 @@ def _seconds(count: int) -> list[float]:
         sources = [{"name": name, "path": f"{scratch}/{name}.jsonl"} for name in _SOURCES]
         settings = ["eval.holdout=100", "rollout.max_prompt_tokens=16", "run.accept_new_data=true"]
         config = load_config(None, [f"data.sources={sources}", f"run.dir={scratch}/run", *settings])
-        times, places = [], {}
+        times = []
+        places: dict[str, Place] = {}
         for step in (0, 1):
             _write(Path(scratch), count, first=step)
             start = time.process_time()

@@ -75,6 +75,7 @@ def test_new_settings_start_a_new_contest_and_spare_the_earlier_best():
     assert (standings.since_best({"": "s"}), standings.since_best({"": "new"})) == (2, 0)
     standings.add([evaluation(4, 0.3, settings="new"), evaluation(5, 0.2, settings="new")])
     assert (standings.best(EVERY).step, standings.winners(EVERY)) == (4, {1, 4})
+    assert "changed, the best was step 1, with 0.900" in str(standings.best(EVERY))
 
 
 def test_an_earlier_releases_evaluations_compete_once_its_baseline_is_confirmed():

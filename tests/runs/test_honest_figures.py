@@ -25,6 +25,7 @@ from tpu_grpo.trainer import assembly
 from tpu_grpo.trainer.dynamic_sampling import kept_groups
 from tpu_grpo.trainer.evaluation import Evaluator
 from tpu_grpo.trainer.inputs.loading import load_inputs
+from tpu_grpo.trainer.inputs.sources import Usable
 
 TASK = Task("0", [{"role": "user", "content": "q"}])
 CODE = """
@@ -63,7 +64,7 @@ def evaluator(tmp_path, monkeypatch):
             assembly.collector(inputs, engine), prompts={"": PromptBuilder(tokenizer(PLAIN))}
         )
         held_out = inputs.sets[""]
-        return Evaluator("", inputs.config, held_out, list(map(held_out.preparer.prepare, held_out.tasks)), collector)
+        return Evaluator("", inputs.config, held_out, Usable(held_out.preparer.first(held_out.tasks, count)), collector)
 
     with contextlib.ExitStack() as stack:
         yield make

@@ -1,5 +1,6 @@
 """The report's answers to "why", from logs that are written here."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -112,6 +113,22 @@ def test_a_saved_result_is_shown_with_its_settings_for_this_run_only(folder):
     assert "eval.temperature: was None, now 0.0" in shown and "Verdict on words: improved" in shown
     folder.write_identity({"run id": "second"})
     assert "eval-results/" not in words(page(folder))
+
+
+def test_the_page_says_what_makes_a_verdict_doubtful(folder):
+    def line(step, settings, **more):
+        evaluation, samples = evaluated(step, *(group(str(i), [step / 9]) for i in range(8)))
+        return Evaluated(dataclasses.replace(evaluation, settings=settings, **more), samples)
+
+    folder.evaluations.add([line(0, "old"), line(3, "new"), line(9, "new", overlap=5)])
+    save_result(folder, folder.config(), [line(0, "new"), line(9, "new")], as_best=True)
+    soup = page(folder)
+    verdict = words(soup.find(class_="note"))
+    assert "from 0.333 at step 3" in verdict and "It starts at step 3, since the tasks or settings changed" in verdict
+    assert "5 of the 8 prompts also occur in training" in verdict
+    rows = [words(row).split()[0] for row in soup.find("h3").find_next("table")("tr")[1:]]
+    assert rows == ["0", "The", "3", "9"]
+    assert "its score is optimistic" in words(under(soup, "Step 9, on"))
 
 
 def test_all_text_stays_text(folder):

@@ -82,7 +82,7 @@ def test_a_50_mb_prompt_is_passed_over_and_counted_before_it_is_tokenised(tmp_pa
     stream = TaskStream({"": Supply(source.tasks, source.preparer, shuffle=False)}, 0, History(1))
     drawn, too_long = stream.draw(1, ()), stream.end_step(1)
     assert ([ready.task.id for ready in drawn], too_long) == (["1"], 1)
-    assert len(usable_sets({"": source}, [])[""]) == 1
+    assert len(usable_sets({"": source}, [])[""].tasks) == 1
     assert "1 evaluation prompts are longer" in capsys.readouterr().err
     assert [source.preparer.length(task) for task in source.tasks] == [None, 3]
     assert source.preparer.prompts.describe(drawn[0].prompt * 10_000).endswith("and 10,000 more characters")

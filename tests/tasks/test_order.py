@@ -112,6 +112,8 @@ def test_a_source_keeps_its_place_under_a_new_name_and_a_new_one_starts_afresh()
 
 @pytest.mark.parametrize("position", [0, 4, 9, 31])
 def test_a_checkpoint_with_only_a_position_goes_on_from_there(position):
-    supplies = supply("", range(9))
-    stream = TaskStream(supplies, SEED, History(1), earlier_releases.places(position, supplies, SEED))
-    assert step(stream, 12) == step(start(supplies), position + 12)[position:]
+    supplies = supply("new", range(9)) | supply("old", range(9))
+    places = earlier_releases.places(position, supplies, {"old": ""}, SEED)
+    drawn = step(TaskStream(supplies, SEED, History(1), places), 24)
+    alone = of("", step(start(supply("", range(9))), position + 12))
+    assert (of("new", drawn), of("old", drawn)) == (alone[:12], alone[position:])

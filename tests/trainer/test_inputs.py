@@ -33,7 +33,7 @@ def test_a_run_keeps_the_prompts_that_it_has_trained_on(tmp_path, first_release,
     with claim(config, started) as folder:
         folder.metrics.append([{"step": 1, "reward/mean": 0}] * steps)
     inputs = load_inputs(config)
-    assert inputs.leading.preparer.prompts.decode(inputs.usable_sets()[""][0].prompt) == prompt
+    assert inputs.leading.preparer.prompts.decode(inputs.usable_sets()[""].tasks[0].prompt) == prompt
     with claim(config, fingerprints(inputs)):  # it is not refused as another run
         pass
 

@@ -111,6 +111,22 @@ def test_a_run_whose_reward_turns_bad_stops_by_itself_and_exports_its_best_step(
 
 
 @pytest.mark.full
+def test_a_rising_score_does_not_push_out_the_regular_checkpoints(tmp_path):
+    def rising(completions, trainer_state):
+        return [min(trainer_state.global_step, 10)] * len(completions)
+
+    def kept_after(steps):
+        settings = "eval.holdout=4 eval.every=1 run.checkpoint_every=4 run.keep_checkpoints=3 train.prompts_per_step=4"
+        overrides = [*settings.split(), "eval.samples=8", f"train.steps={steps}", f"run.dir={tmp_path}"]
+        GRPOTrainer("quickstart", overrides=overrides, rewards=[{"function": rising, "style": "trl"}]).train()
+        return sorted(int(path.name) for path in (tmp_path / "checkpoints").iterdir())
+
+    assert kept_after(9) == [4, 8, 9]
+    assert kept_after(12) == [8, 9, 10, 12]
+    assert kept_after(13) == [9, 10, 12, 13]
+
+
+@pytest.mark.full
 def test_a_run_outlives_a_bad_row_with_its_optimisers_state(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     rows = support.records(SHIPPED / "data/repeat.jsonl")

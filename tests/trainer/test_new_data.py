@@ -141,3 +141,42 @@ def test_rows_that_differ_only_in_an_object_are_held_out_again(start, tmp_path):
     first, again = (start([], *settings, supplied=Supplied(tasks)) for _ in range(2))
     assert (len(again.leading.tasks), again.sets[""].tasks) == (4, first.sets[""].tasks)
     assert json.loads((tmp_path / "run/holdout.json").read_text())[""]["holdouts"]["5"]["by"] == "id and prompt"
+
+
+def test_a_source_with_a_new_name_and_path_is_known_by_its_rows(start, tmp_path):
+    first = start(ROWS)
+    (tmp_path / "clean.csv").write_text("prompt,answer\ne5=,a\n" + "".join(f"{row},a\n" for row in ROWS))
+    moved = start([], "data.sources=[{name: clean, path: clean.csv}]", ACCEPT)
+    assert moved.sets[""].tasks == first.sets[""].tasks
+
+
+@pytest.mark.parametrize("meanwhile", [[], [f"data.sources=[{TWO}]", ACCEPT]], ids=["at once", "later"])
+def test_the_rows_of_a_dropped_source_get_no_holdout_under_another_name(start, tmp_path, meanwhile):
+    start(ROWS, "eval.holdout=null")
+    start(ROWS, "eval.holdout=null", *meanwhile)
+    (tmp_path / "clean.csv").write_text((tmp_path / "rows.csv").read_text())
+    with pytest.raises(InputError, match="may have trained on the tasks that it would hold out"):
+        start([], f"data.sources=[{TWO}, {{name: clean, path: clean.csv}}]", "eval.source=clean", ACCEPT)
+
+
+def test_a_new_source_may_have_a_holdout_and_an_old_one_a_smaller(start):
+    first = start(ROWS).sets[""].tasks
+    sets = "eval.sets=[{name: one, holdout: 3}, {name: two, holdout: 1}]"
+    inputs = start(["e5=", *ROWS], f"data.sources=[{ONE}, {TWO}]", "eval.holdout=null", sets, ACCEPT)
+    assert (inputs.sets["one"].tasks, len(inputs.sets["two"].tasks)) == (first[:3], 1)
+
+
+def test_a_kill_between_the_identity_and_the_config_of_a_renamed_source_loses_nothing(start, tmp_path):
+    start(ROWS)
+    config = (tmp_path / "run/config.yaml").read_text()
+    for next_start in ([f"data.sources=[{ONE}]"], []):
+        start(ROWS, f"data.sources=[{ONE}]")
+        (tmp_path / "run/config.yaml").write_text(config)
+        start(ROWS, *next_start)
+    assert changes() == []
+
+
+def test_only_a_source_that_has_had_a_weight_counts_as_training(start):
+    settings = [f"data.sources=[{ONE}, {TWO}]", "eval.holdout=null", "eval.path=more.csv", "eval.source=two"]
+    runs = [start(ROWS, *settings, f"data.sources.two.weight={weight}") for weight in (0, 0, 1, 0, 0)]
+    assert [inputs.usable_sets()[""].overlap for inputs in runs] == [0, 0, 2, 2, 2]

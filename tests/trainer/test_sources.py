@@ -154,6 +154,22 @@ def test_each_set_has_its_own_tasks_sampling_and_turn(load, tmp_path):
     assert (own.means()["a/pass@1"], benchmark.means()["other/pass@4"]) == (1, 1)
 
 
+def test_every_set_is_evaluated_at_the_step_where_patience_ends(load):
+    sets = "eval.sets=[{name: a, holdout: 2, every: 1}, {name: b, holdout: 2, every: 50}]"
+    inputs = load(sets, "run.best_by=a/reward", "train.patience=2")
+    examiner = Examiner(inputs, inputs.usable_sets(), collector(inputs))
+    due = [([each.set for each, _ in examiner.evaluate_if_due(step)], examiner.is_out_of_patience) for step in range(3)]
+    assert due == [(["a", "b"], False), (["a"], False), (["a", "b"], True)]
+
+
+def test_a_measure_that_no_function_gives_is_warned_of_once(load, capsys):
+    inputs = load("eval.holdout=2", "eval.every=1", "run.best_by=rewards/right/acuracy")
+    examiner = Examiner(inputs, inputs.usable_sets(), collector(inputs))
+    for step in (0, 1):
+        examiner.evaluate_if_due(step)
+    assert capsys.readouterr().err.count("No evaluation has run.best_by (rewards/right/acuracy)") == 1
+
+
 @pytest.mark.parametrize(
     ("setting", "message"),
     [

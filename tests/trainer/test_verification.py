@@ -17,7 +17,7 @@ from tpu_grpo.tasks.prompts import PromptBuilder
 from tpu_grpo.tasks.stream import TaskPreparer
 from tpu_grpo.trainer.evaluation import Evaluator
 from tpu_grpo.trainer.inputs.loading import load_inputs
-from tpu_grpo.trainer.inputs.sources import TaskSet
+from tpu_grpo.trainer.inputs.sources import TaskSet, Usable
 
 PROMPTS = PromptBuilder(tokenizer(PLAIN))
 ACCURACY = "verification/balanced_accuracy"
@@ -41,7 +41,7 @@ def evaluate(verdict, right_members=3, wrong="n"):
     collector = Collector(Scripted(say), {"": PROMPTS}, config.rollout, config.episode, **options)
     rewards = RewardCaller([load_reward("exact_match")], None)
     held_out = TaskSet(tasks, preparer, rewards)
-    return Evaluator("", config, held_out, preparer.first(tasks, 6), collector).evaluate(0).evaluation
+    return Evaluator("", config, held_out, Usable(preparer.first(tasks, 6)), collector).evaluate(0).evaluation
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def _check_the_host(config: Config, findings: Findings, stack: contextlib.ExitSt
         inputs = stack.enter_context(contextlib.closing(hosts.on_each(lambda: load_inputs(config, folder))))
         inputs = dataclasses.replace(inputs, config=with_length(config, inputs.num_tasks, folder))
         check_profile_steps(inputs.config)
-        held_out = sum(map(len, inputs.usable_sets().values()))
+        held_out = sum(len(each.tasks) for each in inputs.usable_sets().values())
         resumes = folder and would_resume(folder, inputs.config, fingerprints(inputs))
         check.summary = f"{inputs.num_tasks:,} tasks and {held_out:,} held-out ones, for {config.model.name}."
         check.summary += " Training would continue the run in run.dir." if resumes else ""

@@ -48,6 +48,7 @@ class Progress:
 
     step: int = 0
     position: int = 0
+    """How many tasks were drawn. A resume goes by it only where there are no `places`."""
     history: Sequence[Sequence[Any]] = ()
     keep_rate: float | None = None
     """Of dynamic sampling. A checkpoint need not have it."""
@@ -61,13 +62,18 @@ class DamagedCheckpoint(RunError):
 
 @dataclasses.dataclass
 class _Retention:
-    """Which checkpoints stay: the `newest` few, and the `spared` ones. Orbax asks at each save."""
+    """Which checkpoints stay: the `newest` few, and the `spared` ones. Orbax asks at each save.
+
+    One that was saved only `for_being_best` is not among the newest, or a rising score would push out the regular ones.
+    """
 
     newest: int
     spared: set[int] = dataclasses.field(default_factory=set)
+    for_being_best: set[int] = dataclasses.field(default_factory=set)
 
     def kept(self, steps: Sequence[int]) -> set[int]:
-        return {*sorted(steps)[-self.newest :], *self.spared}
+        regular = sorted(set(steps) - self.for_being_best)
+        return {*regular[-self.newest :], *self.spared, *sorted(steps)[-1:]}
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: object) -> list[bool]:
         kept = self.kept([each.step for each in checkpoints])
@@ -80,9 +86,9 @@ class Checkpoints:
     def __init__(self, folder: RunFolder, run: Run, holder: HasState, base_weights: Arrays) -> None:
         self._folder, self._every, self._holder = folder, run.checkpoint_every, holder
         self._base = checksum(base_weights)
+        self._retention = _Retention(run.keep_checkpoints)
         self.restored = self._restore()
         self._saved = self.restored.step
-        self._retention = _Retention(run.keep_checkpoints)
         options = ocp.CheckpointManagerOptions(preservation_policy=self._retention, cleanup_tmp_directories=True)
         with storage.writing(folder.checkpoints):
             # Pathways' workers write plain arrays, which nothing could read back if they were labelled OCDBT.
@@ -118,15 +124,21 @@ class Checkpoints:
         if self._every and progress.step % self._every == 0:
             self.save(progress)
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: Progress, *, for_being_best: bool = False) -> None:
         """Returns once the arrays are on the host. Older checkpoints go only when this one is whole."""
+        if not for_being_best:
+            self._retention.for_being_best.discard(progress.step)
         if progress.step == self._saved:
             return
         self._saved = progress.step
+        earlier_bests = sorted(self._retention.for_being_best.intersection(self.steps))
+        if for_being_best:
+            self._retention.for_being_best.add(progress.step)
         self._folder.flush()  # so that no checkpoint is ever ahead of the logs
         items = dict(zip(_ITEMS, map(_named, self._holder.state), strict=True))
         checksums = {name: checksum(arrays) for name, arrays in items.items()} | {"base": self._base}
         record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(progress), "checksums": checksums}
+        record["saved_for_being_best"] = earlier_bests  # without this one: a run that resumes from it has stopped here
         saves = {name: ocp.args.StandardSave(arrays) for name, arrays in items.items()}
         with storage.writing(self._folder.checkpoints):
             self._manager.save(
@@ -174,6 +186,7 @@ class Checkpoints:
                 x.delete()
         params = read_item(path, record, "params", params)
         self._holder.state = params, read_item(path, record, "optimizer", opt_state)
+        self._retention.for_being_best = set(record.get("saved_for_being_best", ()))
         places = record.get("places") and {name: Place(**place) for name, place in record["places"].items()}
         return Progress(record["step"], record["position"], record["history"], record.get("keep_rate"), places)
 

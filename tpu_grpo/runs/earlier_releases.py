@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from etils import epath
 
 from tpu_grpo.config.marks import written_credentials
-from tpu_grpo.config.schema import Config
+from tpu_grpo.config.schema import UNNAMED, Config
 from tpu_grpo.protocols import Fields
 from tpu_grpo.records import ENVIRONMENT
 from tpu_grpo.runs import storage
@@ -48,10 +48,13 @@ def completed_identity(stored: Fields, wanted: Fields) -> Fields:
     return {TOKENIZER: wanted.get(TOKENIZER)} | stored
 
 
-def places(position: int, supplies: Mapping[str, Supply], seed: int) -> dict[str, Place]:
-    """Of a checkpoint that holds only how many tasks were drawn. Its run had one source, taken to be the first."""
-    name, supply = next(iter(supplies.items()))
-    return {name: place_after(position, supply.tasks, seed, supply.shuffle, supply.origin)}
+def places(position: int, supplies: Mapping[str, Supply], names: Mapping[str, str], seed: int) -> dict[str, Place]:
+    """Of a checkpoint that holds only how many tasks its one source had drawn. See `Past.names`."""
+    return {
+        name: place_after(position, supply.tasks, seed, supply.shuffle, supply.origin)
+        for name, supply in supplies.items()
+        if names.get(name) == UNNAMED
+    }
 
 
 def run_id(run: "RunFolder") -> str:

@@ -18,7 +18,7 @@ from tpu_grpo.runs import earlier_releases, identity, log_lines, storage
 from tpu_grpo.runs.earlier_releases import RUN_ID
 from tpu_grpo.runs.evaluations.best import BEST, Standings, has_given_up
 from tpu_grpo.runs.evaluations.store import COMPLETIONS, EvaluationStore
-from tpu_grpo.runs.identity import Fingerprints
+from tpu_grpo.runs.identity import Fingerprints, Past
 from tpu_grpo.runs.lock import lock
 from tpu_grpo.system import terminal
 from tpu_grpo.tasks import buckets
@@ -90,6 +90,15 @@ class RunFolder:
         """Those that the run has accepted, as in `identity.data_changes`, each with the last `step` before it."""
         return _read_object(self.identity).get(identity.DATA_CHANGES, [])
 
+    def stored_identity(self) -> Fields:
+        """The content of identity.json. Where that has no sources yet, they are the stored config's."""
+        known = _read_object(self.identity)
+        return known if identity.SOURCES in known else known | {identity.SOURCES: identity.sources_of(self.config())}
+
+    def past(self, config: Config) -> Past:
+        """What the run knows of this config's sources."""
+        return identity.past_of(self.stored_identity(), config) if self.has_trained() else Past()
+
     def holdouts(self) -> Fields:
         """Which tasks the run has held out of each source, as last recorded. Empty until it has trained."""
         return _read_object(self._holdouts) if self.has_trained() else {}
@@ -125,34 +134,25 @@ class RunFolder:
         logged = 0 if step else sum(1 for _ in self.metrics.read())
         if logged:
             terminal.warn(f"{self.path} has no checkpoint, so its {logged} steps are done again.")
-        stored, known, wanted = self.config(), _read_object(self.identity), identity.identity_of(config, fingerprints)
+        stored, known, wanted = self.config(), self.stored_identity(), identity.identity_of(config, fingerprints)
         new_data = identity.data_changes(stored, known, config, wanted)
         changes = [*identity.changed_settings(stored, _as_stored(config)), *map(identity.describe_change, new_data)]
-        if (step < config.train.steps or not new_data) and holdouts != _read_object(self._holdouts):
-            storage.write_whole(self._holdouts, json.dumps(holdouts) + "\n")
         if step >= config.train.steps:
             terminal.say(f"The run has done {step} steps already, so there is nothing to train.")
             if changes:
                 terminal.warn("\n  ".join(["To use these settings, choose another run.dir or more steps:", *changes]))
+            if not new_data and not self._holdouts.exists():  # an earlier release recorded none
+                _write_object(self._holdouts, holdouts)
         else:
             if changes:
                 terminal.say("\n  ".join([f"New settings from step {step + 1} on:", *changes]))
-            self._record_sources(known, wanted, new_data, step, renamed=stored.sources.keys() != config.sources.keys())
+            _write_object(self._holdouts, holdouts)
+            _write_object(self.identity, identity.continued(stored, known, config, wanted, step))
             if stored != _as_stored(config):
                 self.record(config)
         for log in (self.metrics, self.samples, self.groups, self.evaluations):
             # With no checkpoint, even the evaluation before training starts afresh: its settings may be new.
             log.rewind(step or -1)
-
-    def _record_sources(self, known: Fields, wanted: Fields, new_data: list[Fields], step: int, renamed: bool) -> None:
-        """A change that lay after `step` now holds from there on, and one before the first step is none."""
-        earlier = known.get(identity.DATA_CHANGES, [])
-        changes = [each | {"step": min(each.get("step", step), step)} for each in [*earlier, *new_data] if step]
-        if new_data or renamed or changes != earlier:
-            # What a run started without, it goes on without. See `earlier_releases`.
-            lacking = {earlier_releases.TOKENIZER} - known.keys()
-            kept = {key: value for key, value in wanted.items() if key not in lacking}
-            self.write_identity(kept | {RUN_ID: known.get(RUN_ID), identity.DATA_CHANGES: changes})
 
     def write_identity(self, content: Fields) -> None:
         """Replaces identity.json."""
@@ -206,7 +206,7 @@ def would_resume(folder: RunFolder, config: Config, fingerprints: Fingerprints) 
     if not folder.has_trained():
         return False
     stored = folder.config()  # it refuses a later format
-    identity.data_changes(stored, _read_object(folder.identity), config, identity.identity_of(config, fingerprints))
+    identity.data_changes(stored, folder.stored_identity(), config, identity.identity_of(config, fingerprints))
     _refuse_if_only_logs_remain(folder, stored)
     return True
 
@@ -224,6 +224,12 @@ def check_adapters(trained: Config, wanted: Config) -> None:
 def _as_stored(config: Config) -> Config:
     """New tasks are accepted for one start. Stored, that would let any later change pass unnoticed."""
     return config.model_copy(update={"run": config.run.model_copy(update={"accept_new_data": False})})
+
+
+def _write_object(file: epath.Path, content: Fields) -> None:
+    """Unless the file holds that already."""
+    if content != _read_object(file):
+        storage.write_whole(file, json.dumps(content, indent=2) + "\n")
 
 
 def _read_object(file: epath.Path) -> Fields:

@@ -87,6 +87,7 @@ class EvaluationLine(LogLine):
     lowest: dict[str, float] | None = None
     set: Annotated[str, Field(pattern=r"^[\w-]*$")] = ""
     partial: bool = False
+    overlap: int = 0
 
     @model_validator(mode="after")
     def _equal_samples(self) -> Self:
@@ -101,3 +102,4 @@ class ResultLine(LogLine):
     time: str
     run: str | None
     changes: list[str]
+    as_best: bool

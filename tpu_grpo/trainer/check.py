@@ -35,7 +35,8 @@ def check(config: Config) -> None:
     check_measure(config)
     with contextlib.closing(load_inputs(config)) as inputs:
         usable = inputs.usable_sets()
-        terminal.say(f"{inputs.num_tasks:,} training tasks and {sum(map(len, usable.values())):,} held-out ones.")
+        held_out = sum(len(each.tasks) for each in usable.values())
+        terminal.say(f"{inputs.num_tasks:,} training tasks and {held_out:,} held-out ones.")
         _check_local_weights(config.model, inputs.architecture.tied)
         for name, source in inputs.sources.items():
             if name:
@@ -45,7 +46,7 @@ def check(config: Config) -> None:
         for name, own in config.eval_sets.items():
             if name:
                 lender = f", with the rewards and the prompt of {own.eval.source}" if own.eval.source else ""
-                terminal.say(f"Set {name}: {len(usable[name]):,} tasks{lender}.")
+                terminal.say(f"Set {name}: {len(usable[name].tasks):,} tasks{lender}.")
             if own.eval.path:
                 with about("Set", name):
                     _warn_of_gaps(inputs.sets[name], "held-out tasks")

@@ -24,7 +24,7 @@ from tpu_grpo.system import hosts, redaction, terminal
 from tpu_grpo.tasks.digests import fingerprint
 from tpu_grpo.tasks.history import PASS_REWARD, TRUE_REWARD, History, TaskHook
 from tpu_grpo.tasks.stream import ReadyTask, TaskPreparer
-from tpu_grpo.trainer.inputs.sources import TaskSet
+from tpu_grpo.trainer.inputs.sources import TaskSet, Usable
 
 _EVALUATION = 1  # keeps evaluation's random streams apart from training's
 _VERDICTS = 1  # and those of its verdicts apart from those of its rollouts
@@ -37,10 +37,9 @@ _HOW_EPISODES_ARE_RUN = {"max_concurrent", "lockstep", "max_failed_fraction", "h
 class Evaluator:
     """Measures the sampler's present weights on the set `name`. `config` is that set's, from `Config.eval_sets`."""
 
-    def __init__(
-        self, name: str, config: Config, held_out: TaskSet, tasks: Sequence[ReadyTask], collector: Collector
-    ) -> None:
-        self._name, self._config, self._tasks, self._collector = name, config, tasks, collector
+    def __init__(self, name: str, config: Config, held_out: TaskSet, usable: Usable, collector: Collector) -> None:
+        self._name, self._config, self._collector = name, config, collector
+        self._tasks, self._overlap = usable.tasks, usable.overlap
         self._preparer, self._rewards = held_out.preparer, held_out.rewards
         self._sampling = Sampling(config.eval_temperature, config.eval.top_k, config.eval.top_p)
         self._samples = config.eval_samples
@@ -63,9 +62,9 @@ class Evaluator:
         return step in self._done
 
     def is_due(self, step: int) -> bool:
-        """It is as soon as the run has the set, every so many steps, and after the last."""
+        """It is as soon as the run has the set with these settings, every so many steps, and after the last."""
         every, last = self._config.eval.every, self._config.train.steps
-        is_first = not self._done and step < last
+        is_first = not self._earlier and step < last
         return not self.has_done(step) and (is_first or step == last or bool(every and step % every == 0))
 
     def evaluate(self, step: int) -> Evaluated:
@@ -94,7 +93,9 @@ class Evaluator:
         least = pass_reward(self._config, weights)
         for index, result in enumerate(results):
             self._settle(result, [each.tasks[index] for each in self._earlier], weights, least)
-        evaluation = Evaluation(step, self.digest, least, results, self._confirmed, weights, set=self._name)
+        evaluation = Evaluation(
+            step, self.digest, least, results, self._confirmed, weights, set=self._name, overlap=self._overlap
+        )
         if self._earlier:
             evaluation = evaluation.with_lowest_of(self._earlier[-1])
         self._earlier.append(evaluation)

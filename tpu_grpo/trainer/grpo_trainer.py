@@ -35,7 +35,7 @@ from tpu_grpo.trainer.examiner import Examiner
 from tpu_grpo.trainer.inputs.arguments import read_arguments
 from tpu_grpo.trainer.inputs.data import read_data
 from tpu_grpo.trainer.inputs.loading import Inputs, fingerprints, load_inputs
-from tpu_grpo.trainer.inputs.sources import usable_sets
+from tpu_grpo.trainer.inputs.sources import Usable, usable_sets
 
 
 class GRPOTrainer:
@@ -90,15 +90,7 @@ class GRPOTrainer:
         with guest.visit(), memory_explained(), watchdog.watching(config.run.stall_timeout):
             prepare_host(config)
             with contextlib.closing(load_inputs(config, folder, self._supplied)) as inputs:
-                trained_on = [source.tasks for source in inputs.sources.values()]
-                if _training_data(trained) != _training_data(config):
-                    try:
-                        trained_on = [
-                            each.tasks for each in read_data(trained, folder, self._supplied).sources.values()
-                        ]
-                    except InputError as error:
-                        terminal.warn(f"Cannot tell whether the run trained on these tasks. {error}")
-                usable = usable_sets(inputs.sets, trained_on)
+                usable = self._usable_sets(inputs, trained, folder)
                 if config.train.epochs:  # a reward may ask for the number of steps
                     inputs = dataclasses.replace(inputs, config=with_length(config, inputs.num_tasks, folder))
                 from tpu_grpo.trainer.comparison import compare
@@ -129,6 +121,17 @@ class GRPOTrainer:
             from tpu_grpo.trainer.export import write_export
 
             return write_export(config, run, os.fspath(folder), chosen, dtype, adapters)
+
+    def _usable_sets(self, inputs: Inputs, trained: Config, folder: RunFolder) -> dict[str, Usable]:
+        """The sets, held against the tasks of the config that the run was `trained` with."""
+        if _training_data(trained) != _training_data(inputs.config):
+            try:
+                sources = read_data(trained, folder, self._supplied).sources
+            except InputError as error:
+                terminal.warn(f"Cannot tell whether the run trained on these tasks. {error}")
+            else:
+                return usable_sets(inputs.sets, [sources[name].tasks for name in folder.past(trained).trained])
+        return inputs.usable_sets()
 
     def _start(self, stack: contextlib.ExitStack) -> tuple[Inputs, RunFolder]:
         """Loads the inputs and, on the leader, claims the folder. `stack` ends both."""
@@ -180,14 +183,16 @@ class GRPOTrainer:
             monitor = stack.enter_context(Monitor(config, folder, progress.step, self._callbacks))
             examiner.recall(hosts.on_leader(folder.evaluations.read))
             supplies, history = inputs.supplies, History(config.data.history_size, progress.history)
-            places = progress.places or earlier_releases.places(progress.position, supplies, config.run.seed)
+            places = progress.places or earlier_releases.places(
+                progress.position, supplies, inputs.past.names, config.run.seed
+            )
             stream = TaskStream(supplies, config.run.seed, history, places, progress.keep_rate)
             with Supervisor(signals, checkpoints, stream, size) as supervisor:
                 run_steps(config, parts, stream, supervisor, monitor, examiner)
             for line in verdicts(folder.evaluations.read()):
                 terminal.say(line)
             if config.run.keep_best and (best := examiner.standings.best(checkpoints.steps)):
-                terminal.say(f"{best} `--step best` takes it.")
+                terminal.say(f"{best} `--step best` takes step {best.step}.")
 
 
 def prepare_host(config: Config) -> None:

@@ -44,7 +44,7 @@ def run_steps(
     def evaluate(step: int) -> None:
         results = examiner.evaluate_if_due(step)
         monitor.evaluated(results)
-        if config.run.keep_best and (results or step < first):
+        if config.run.keep_best and (results or step < first):  # at a start, the stored best must be spared again
             supervisor.keep_best(examiner.standings)
 
     evaluate(first - 1)
@@ -165,7 +165,7 @@ class Supervisor:
         if self.steps_done in winners:
             self._signals.hold()
             with watchdog.transferring(self._size):
-                self._checkpoints.save(self._progress)
+                self._checkpoints.save(self._progress, for_being_best=True)
             self._signals.release()
 
     def __enter__(self) -> Self:

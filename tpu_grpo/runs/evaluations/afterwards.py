@@ -24,11 +24,13 @@ class SavedResult:
     name: str
     time: str
     changes: list[str]
+    as_best: bool
+    """Whether its step was asked for as the best."""
     evaluations: list[Evaluation]
     store: EvaluationStore
 
 
-def save_result(run: RunFolder, config: Config, results: Sequence[Evaluated]) -> epath.Path:
+def save_result(run: RunFolder, config: Config, results: Sequence[Evaluated], as_best: bool = False) -> epath.Path:
     """Returns the result's folder. It replaces an earlier one of the same step and settings."""
     step, changes = results[-1].evaluation.step, changed_settings(run.config(), config)
     digest = digest_of([changes, [each.evaluation.settings for each in results]])
@@ -41,7 +43,7 @@ def save_result(run: RunFolder, config: Config, results: Sequence[Evaluated]) ->
     store.log.flush()
     time = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
     about = {"step": step, "time": time, "run": run.fingerprint(earlier_releases.RUN_ID), "changes": changes}
-    storage.write_lines(folder / _ABOUT, [about])
+    storage.write_lines(folder / _ABOUT, [about | {"as_best": as_best}])
     return folder
 
 
@@ -52,5 +54,7 @@ def saved_results(run: RunFolder) -> list[SavedResult]:
         for about in storage.read_lines(folder / _ABOUT, log_lines.ResultLine) if folder.is_dir() else ():
             store = EvaluationStore(folder)
             if about["run"] == run_id:
-                results.append(SavedResult(folder.name, about["time"], about["changes"], store.read(), store))
+                results.append(
+                    SavedResult(folder.name, about["time"], about["changes"], about["as_best"], store.read(), store)
+                )
     return sorted(results, key=lambda result: (result.time, result.name), reverse=True)

@@ -29,6 +29,8 @@ class Best:
     step: int
     measure: str
     scores: Mapping[int, float]
+    earlier: Mapping[int, float]
+    """Those of the steps that won the earlier contests."""
 
     def __str__(self) -> str:
         score, rivals = self.scores[self.step], len(self.scores.keys() - {0})
@@ -39,6 +41,8 @@ class Best:
         if top != self.step:
             rival = f"Step {top}, whose checkpoint was not kept," if top else "The base model"
             text += f" {rival} did no worse, with {self.scores[top]:.3f}."
+        for step, score in self.earlier.items():
+            text += f" Before the sets or their settings changed, the best was step {step}, with {score:.3f}."
         return text
 
 
@@ -62,20 +66,25 @@ class Standings:
             if each.confirms:
                 self._confirmed[each.confirms] = each.settings
 
+    @property
+    def has_scores(self) -> bool:
+        """Whether any step has the measure."""
+        return any(self._contests().values())
+
     def best(self, saved: Collection[int]) -> Best | None:
         """Among the `saved` steps of the latest contest. None if it has none that was scored."""
-        for settings, scores in list(self._contests().items())[-1:]:
-            step = _winner({step: score for step, score in scores.items() if step in saved})
-            if step:
-                return Best(
-                    step, f"the mean {self._measure} of the sets" if len(settings) > 1 else self._measure, scores
-                )
-        return None
+        contests = list(self._contests().items())
+        steps = [_winner(scores, saved) for _, scores in contests]
+        if not (steps and steps[-1]):
+            return None
+        earlier = {step: scores[step] for step, (_, scores) in zip(steps[:-1], contests[:-1], strict=True) if step}
+        settings, scores = contests[-1]
+        measure = f"the mean {self._measure} of the sets" if len(settings) > 1 else self._measure
+        return Best(steps[-1], measure, scores, earlier)
 
     def winners(self, saved: Collection[int]) -> set[int]:
         """The best of the `saved` steps in each contest. A change of settings must not cost a run its earlier best."""
-        contests = self._contests().values()
-        return {_winner({step: score for step, score in each.items() if step in saved}) for each in contests} - {0}
+        return {_winner(scores, saved) for scores in self._contests().values()} - {0}
 
     def since_best(self, digests: Mapping[str, str]) -> int:
         """How many evaluations under these sets' settings have followed their best. The base model may be that."""
@@ -143,7 +152,8 @@ def _metrics(config: Config) -> list[str]:
     return metrics
 
 
-def _winner(scores: Mapping[int, float]) -> int:
+def _winner(scores: Mapping[int, float], among: Collection[int] | None = None) -> int:
     """The earliest step with the highest score. Rounding is no improvement. With no score at all it is the base, 0."""
+    scores = {step: score for step, score in scores.items() if among is None or step in among}
     top = max(scores.values(), default=-math.inf)
     return min((step for step, score in scores.items() if score > top - 1e-12), default=0)

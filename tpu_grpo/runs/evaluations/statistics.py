@@ -68,6 +68,7 @@ class Evaluation:
     lowest: dict[str, float] | None = None  # by metric, the lowest rewards below 0 of the run's earlier evaluations
     set: str = UNNAMED  # its name in `eval.sets`
     partial: bool = False  # some other set was not due at this step
+    overlap: int = 0  # how many of its prompts also occur in training
 
     @property
     def reward_names(self) -> list[str]:

@@ -18,8 +18,14 @@ _FALSE_ALARMS = 0.01  # the chance that some single reward is wrongly said to ha
 
 
 def verdicts(evaluations: Iterable[Evaluation], weights: Mapping[str, float] | None = None) -> list[str]:
-    """For each set that has two evaluations, on its last against its first."""
-    return [verdict(each[0], each[-1], weights) for each in by_set(evaluations).values() if len(each) > 1]
+    """For each set that has two evaluations, on its last against its first under the same settings."""
+    lines = []
+    for *earlier, last in by_set(evaluations).values():
+        if earlier:
+            start = next((each for each in earlier if each.settings in (last.settings, last.confirms)), earlier[0])
+            note = f" It starts at step {start.step}, since the tasks or settings changed."
+            lines.append(verdict(start, last, weights) + ("" if start is earlier[0] else note))
+    return lines
 
 
 def verdict(before: Evaluation, after: Evaluation, weights: Mapping[str, float] | None = None) -> str:
@@ -42,7 +48,7 @@ def verdict(before: Evaluation, after: Evaluation, weights: Mapping[str, float] 
     word = {1: "mixed" if worse else "improved", -1: "got worse", 0: "no measurable change"}[change.sign]
     return (
         f"Verdict{on}: {word}. {worse}Held-out reward went from {change.before:.3f} at step {before.step} to "
-        f"{change.after:.3f} at step {after.step}; {change}.{_unscored(before, after)}"
+        f"{change.after:.3f} at step {after.step}; {change}.{_unscored(before, after)}{_overlap(after)}"
     )
 
 
@@ -63,6 +69,7 @@ def verdict_between(
     return (
         f"Verdict{_on_set(other)}: {other_name} {word} {name}. {worse}Held-out reward is {change.after:.3f} at step "
         f"{other.step} against {change.before:.3f} at step {evaluation.step}; {change}.{_unscored(evaluation, other)}"
+        f"{_overlap(other)}"
     )
 
 
@@ -149,6 +156,12 @@ def _worse_rewards(before: Evaluation, after: Evaluation, weights: Mapping[str, 
 
 def _on_set(evaluation: Evaluation) -> str:
     return f" on {evaluation.set}" if evaluation.set else ""
+
+
+def _overlap(evaluation: Evaluation) -> str:
+    if not evaluation.overlap:
+        return ""
+    return f" {evaluation.overlap} of the {len(evaluation.tasks)} prompts also occur in training, so this may flatter."
 
 
 def _unscored(before: Evaluation, after: Evaluation) -> str:

@@ -10,6 +10,7 @@ from tpu_grpo.errors import InputError
 from tpu_grpo.protocols import Fields
 from tpu_grpo.records import Task
 from tpu_grpo.runs.folder import RunFolder
+from tpu_grpo.runs.identity import Past
 from tpu_grpo.system import credentials, redaction, terminal
 from tpu_grpo.tasks.columns import ANSWER, value_at
 from tpu_grpo.tasks.objects import tasks_from
@@ -17,7 +18,7 @@ from tpu_grpo.tasks.order import earlier_names
 from tpu_grpo.tasks.reading import read_tasks, select_tasks
 from tpu_grpo.tasks.rows import answer_of, refuse_whole_answer
 from tpu_grpo.trainer.inputs.arguments import Supplied
-from tpu_grpo.trainer.inputs.holdout import Split, split
+from tpu_grpo.trainer.inputs.holdout import Split, recognises, split
 
 _ROWS_TRIED = 100  # in a column whose name does not tell whether it holds a credential
 
@@ -32,20 +33,9 @@ class DataRead(NamedTuple):
 
 def read_data(config: Config, run: RunFolder | None = None, supplied: Supplied | None = None) -> DataRead:
     """A run that has started in the folder `run` keeps its split. From here on, the columns' credentials are hidden."""
-    supplied, sources, sets = supplied or Supplied(), config.sources, config.eval_sets
-    recorded = run.holdouts() if run else {}
-    origins = {name: source.data.origin for name, source in sources.items()}
-    names = earlier_names(origins, {name: each["origin"] for name, each in recorded.items()})
-    # A source that is left out for a while keeps its split too.
-    holdouts = {name: each for name, each in recorded.items() if name not in names.values()}
-    splits, held_out = {}, {}
-    for name, source in sources.items():
-        counts = {each.eval.holdout for each in sets.values() if each.eval.source == name and each.eval.holdout}
-        earlier = recorded[names[name]]["holdouts"] if name in names else {}
-        with about("Source", name):
-            splits[name] = split(_source_tasks(source.data, supplied), counts, source, earlier, run)
-        if counts:
-            holdouts[name] = {"origin": origins[name], "holdouts": splits[name].record}
+    supplied, sets = supplied or Supplied(), config.eval_sets
+    splits, holdouts = _split_sources(config, run, supplied)
+    held_out = {}
     for name, own in sets.items():
         with about("Set", name):
             if own.eval.path:
@@ -74,6 +64,30 @@ def credentials_in_columns(tasks: Sequence[Task]) -> dict[str, set[str]]:
             if texts and (is_sure or len(texts) <= min(len(tasks), _ROWS_TRIED) / 2):
                 found[name] = texts
     return dict(sorted(found.items()))
+
+
+def _split_sources(config: Config, run: RunFolder | None, supplied: Supplied) -> tuple[dict[str, Split], Fields]:
+    """Each source's split, and the content of holdout.json."""
+    sources, sets = config.sources, config.eval_sets.values()
+    recorded, past = (run.holdouts(), run.past(config)) if run else ({}, Past())
+    origins = {name: source.data.origin for name, source in sources.items()}
+    names = earlier_names(origins, {name: each["origin"] for name, each in recorded.items()})
+    unclaimed = {name: each for name, each in recorded.items() if name not in names.values()}
+    splits, holdouts = {}, {}
+    for name, source in sources.items():
+        counts = {each.eval.holdout for each in sets if each.eval.source == name and each.eval.holdout}
+        earlier = recorded[names[name]]["holdouts"] if name in names else {}
+        with about("Source", name):
+            tasks = _source_tasks(source.data, supplied)
+            # A source that is gone may be back under another name and path, and is then known by its rows.
+            for old in [old for old, each in unclaimed.items() if recognises(tasks, each["holdouts"])]:
+                inherited = unclaimed.pop(old)["holdouts"]
+                if name not in past.trained:  # or it has trained on them
+                    earlier = earlier or inherited
+            splits[name] = split(tasks, counts, source, earlier, run)
+        if counts:
+            holdouts[name] = {"origin": origins[name], "holdouts": splits[name].record}
+    return splits, unclaimed | holdouts  # a source that is left out for a while keeps its split
 
 
 def _source_tasks(data: Data, supplied: Supplied) -> list[Task]:

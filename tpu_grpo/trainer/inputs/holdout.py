@@ -56,8 +56,9 @@ def split(tasks: list[Task], counts: Collection[int], config: Config, recorded: 
     by = "row" if config.episode.played or config.data.task_hook else "prompt"
     held_out, record, excluded = {}, {}, set()
     for count in sorted(counts):
-        if str(count) in recorded:
-            record[str(count)] = recorded[str(count)]
+        large_enough = [size for size in map(int, recorded) if size >= count]
+        if large_enough:
+            record[str(count)] = _first_of(recorded[str(min(large_enough))], count)
             held_out[count], copies = _find_again(tasks, record[str(count)])
         else:
             held_out[count] = copies = _choose(tasks, count, by, run)
@@ -73,7 +74,14 @@ def split(tasks: list[Task], counts: Collection[int], config: Config, recorded: 
                 f"eval.holdout ({count}) leaves none of the {len(tasks)} tasks to train on{reason}. "
                 "Lower it, or set eval.holdout=null."
             )
-    return Split(_without(tasks, excluded), held_out, record, is_new=bool(record.keys() - recorded.keys()))
+    is_new = max(counts, default=0) > max(map(int, recorded), default=0)
+    return Split(_without(tasks, excluded), held_out, record, is_new)
+
+
+def recognises(tasks: Sequence[Task], recorded: Fields) -> bool:
+    """Whether these are the tasks of the source that made this record: most of what it held out is among them."""
+    largest = recorded[max(recorded, key=int)]
+    return 2 * len(_find_again(tasks, largest)[0]) > len(largest["tasks"])
 
 
 def _choose(tasks: Sequence[Task], count: int, by: str, run: RunFolder | None) -> list[Task]:
@@ -91,6 +99,11 @@ def _record(tasks: Sequence[Task], held_out: Sequence[Task], by: str) -> Fields:
     record = {"by": by, "tasks": [[task.id, digest_of(_CONTENTS[by](task))] for task in held_out]}
     _, found = _find_again(tasks, record)
     return record if len(found) == len(held_out) else _record(tasks, held_out, "id and prompt")
+
+
+def _first_of(record: Fields, count: int) -> Fields:
+    """The record of a holdout of `count` within this one."""
+    return record | {"tasks": _with_copies(record["tasks"], count, lambda entry: entry[1])}
 
 
 def _find_again(tasks: Sequence[Task], record: Fields) -> tuple[list[Task], list[Task]]:
@@ -113,7 +126,7 @@ def _find_again(tasks: Sequence[Task], record: Fields) -> tuple[list[Task], list
     return held_out, copies
 
 
-def _with_copies(ranked: Sequence[Task], count: int, content: Callable[[Task], str]) -> list[Task]:
+def _with_copies[T](ranked: Sequence[T], count: int, content: Callable[[T], str]) -> list[T]:
     """The first tasks and all their copies, until there are `count` or more."""
     copies = dict.fromkeys(map(content, ranked[:count]), 0)
     candidates = [task for task in ranked if content(task) in copies]

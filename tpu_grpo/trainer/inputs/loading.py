@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tpu_grpo.config.marks import refuse_credentials, written_credentials
@@ -22,7 +22,7 @@ from tpu_grpo.rollout.grammar import Grammar
 from tpu_grpo.runs import earlier_releases, storage
 from tpu_grpo.runs.earlier_releases import DATA_SET, ROW_TOOLS, TOKENIZER
 from tpu_grpo.runs.folder import RunFolder
-from tpu_grpo.runs.identity import CHAT_TEMPLATE, key_of, names_before
+from tpu_grpo.runs.identity import CHAT_TEMPLATE, Past, key_of
 from tpu_grpo.system import credentials, terminal, watchdog
 from tpu_grpo.system.user_code import load_callable
 from tpu_grpo.tasks.digests import digest_of
@@ -30,12 +30,12 @@ from tpu_grpo.tasks.history import TRUE_REWARD, History, TaskHook, self_verifica
 from tpu_grpo.tasks.order import shares_of
 from tpu_grpo.tasks.prompts import PromptBuilder, tools_of
 from tpu_grpo.tasks.rows import prefill
-from tpu_grpo.tasks.stream import ReadyTask, Supply, TaskPreparer
+from tpu_grpo.tasks.stream import Supply, TaskPreparer
 from tpu_grpo.trainer.inputs import cautions
 from tpu_grpo.trainer.inputs.arguments import Supplied
 from tpu_grpo.trainer.inputs.data import read_data
 from tpu_grpo.trainer.inputs.players import check_health, load_player
-from tpu_grpo.trainer.inputs.sources import TaskSet, load_rewards, usable_sets
+from tpu_grpo.trainer.inputs.sources import TaskSet, Usable, load_rewards, usable_sets
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Inputs:
     sets: dict[str, TaskSet]
     holdouts: Fields
     """For the run's holdout.json."""
+    past: Past
     player: Player | None
     grammar: Grammar | None
     hides_row_tools: bool
@@ -89,9 +90,9 @@ class Inputs:
         share = shares_of(self.config.data.weights)[name]
         return f"Source {name}: {len(self.sources[name].tasks):,} tasks, and {100 * share:.3g}% of the draws."
 
-    def usable_sets(self) -> dict[str, list[ReadyTask]]:
-        """Each set's tasks that fit, with the warnings of `sources.usable_sets`."""
-        return usable_sets(self.sets, [source.tasks for source in self.sources.values()])
+    def usable_sets(self) -> dict[str, Usable]:
+        """Each set's tasks that fit, held against those of the sources that have a weight, or have had one."""
+        return usable_sets(self.sets, [self.sources[name].tasks for name in {*self.in_training, *self.past.trained}])
 
     def close(self) -> None:
         """Ends what the rewards and the player have started."""
@@ -137,7 +138,7 @@ def load_inputs(config: Config, run: RunFolder | None = None, supplied: Supplied
     hides_row_tools = earlier_releases.hides_row_tools(run)
     if hides_row_tools and any(tools_of(task) for lists in of_source.values() for tasks in lists for task in tasks):
         terminal.say(f"The run in {config.run.dir} started without rows' `tools` in its prompts, and goes on so.")
-    sources, sets = {}, {}
+    sources, sets, past = {}, {}, run.past(config) if run else Past()
     for name, own in config.sources.items():
         with about("Source", name):
             cautions.warn_of_other_prompting(config.model.source, own.data)
@@ -147,18 +148,28 @@ def load_inputs(config: Config, run: RunFolder | None = None, supplied: Supplied
             preparer = TaskPreparer(prompts, config.rollout.max_prompt_tokens, hook, name)
             sources[name] = TaskSet(data.sources[name].tasks, preparer, callers[name])
             _check_first_prompt(sources[name], tokenizer)
+            if config.run.accept_new_data and data.sources[name].is_new:
+                _refuse_new_holdout(name, sources[name], past)
     for name, own in config.eval_sets.items():
         lender = sources[set_sources[name]]
         sets[name] = TaskSet(
             data.sets[name], lender.preparer, lender.rewards.with_answer_column(own.data.answer_column)
         )
-    if run and config.run.accept_new_data:
-        _refuse_new_holdouts(config, run, sources, [name for name, split in data.sources.items() if split.is_new])
     grammar = _grammar(config.rollout, tokenizer, architecture)
     player = load_player(config)  # last, since it may start processes
     seeds_by_wave = earlier_releases.seeds_by_wave(run)
     return Inputs(
-        config, architecture, tokenizer, sources, sets, data.holdouts, player, grammar, hides_row_tools, seeds_by_wave
+        config,
+        architecture,
+        tokenizer,
+        sources,
+        sets,
+        data.holdouts,
+        past,
+        player,
+        grammar,
+        hides_row_tools,
+        seeds_by_wave,
     )
 
 
@@ -223,17 +234,18 @@ def _check_first_prompt(source: TaskSet, tokenizer: Tokenizer) -> None:
     check_round_trip(tokenizer, first[0].task.question)
 
 
-def _refuse_new_holdouts(config: Config, run: RunFolder, sources: Mapping[str, TaskSet], chosen: list[str]) -> None:
-    """Of the sources whose held-out tasks were `chosen` just now, none may have had other training tasks before."""
-    names = names_before(run.config(), config) if run.has_trained() else {}
-    for name in chosen:
-        if name in names and run.fingerprint(key_of(names[name], DATA_SET)) != sources[name].fingerprint:
-            with about("Source", name):
-                raise InputError(
-                    "The run has no record of this holdout, and may have trained on the tasks that it would hold out "
-                    "now. Keep the holdout as it was, or evaluate on a file. If an earlier release started the run, "
-                    "first resume it with its earlier data, which makes that record before any step."
-                )
+def _refuse_new_holdout(name: str, source: TaskSet, past: Past) -> None:
+    """For a source whose held-out tasks were chosen just now. The run must not have trained on them."""
+    if name in past.names:
+        may_be_trained = name in past.trained and past.data_sets[name] != source.fingerprint
+    else:
+        may_be_trained = past.has_ever_dropped
+    if may_be_trained:
+        raise InputError(
+            "The run has no record of this holdout, and may have trained on the tasks that it would hold out now. "
+            "Keep the holdout as it was, or evaluate on a file. If an earlier release started the run, first resume it "
+            "with its earlier data, which makes that record before any step."
+        )
 
 
 def _grammar(rollout: Rollout, tokenizer: Tokenizer, architecture: Architecture) -> Grammar | None:

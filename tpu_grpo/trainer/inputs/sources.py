@@ -34,6 +34,14 @@ class TaskSet:
         return fingerprint(self.tasks)
 
 
+@dataclass(frozen=True)
+class Usable:
+    """A set's tasks that fit, and how many of their prompts also occur in training."""
+
+    tasks: list[ReadyTask]
+    overlap: int = 0
+
+
 def load_rewards(config: Config, supplied: Supplied) -> dict[str, RewardCaller]:
     """By source. A reward that several have is loaded once, since it may hold a model."""
     loaded: dict[str, RewardFunction] = {}
@@ -66,8 +74,8 @@ def _check_deciding_reward(config: Config, functions: Iterable[str]) -> None:
         )
 
 
-def usable_sets(sets: Mapping[str, TaskSet], trained_on: Iterable[Iterable[Task]]) -> dict[str, list[ReadyTask]]:
-    """Each set's tasks that fit, with a warning for those that do not, or that any source has too."""
+def usable_sets(sets: Mapping[str, TaskSet], trained_on: Iterable[Iterable[Task]]) -> dict[str, Usable]:
+    """Each set's tasks that fit, with a warning for those that do not, or that training has too."""
     prompts = {prompt_text(task) for each in sets.values() for task in each.tasks}
     seen = prompts.intersection(prompt_text(task) for tasks in trained_on for task in tasks) if sets else set()
     usable = {}
@@ -77,7 +85,7 @@ def usable_sets(sets: Mapping[str, TaskSet], trained_on: Iterable[Iterable[Task]
     return usable
 
 
-def _usable(held_out: TaskSet, seen: set[str]) -> list[ReadyTask]:
+def _usable(held_out: TaskSet, seen: set[str]) -> Usable:
     usable = [ready for ready in map(held_out.preparer.prepare, held_out.tasks) if ready is not None]
     if not usable:
         raise InputError("Every evaluation prompt is longer than rollout.max_prompt_tokens. Raise that limit.")
@@ -90,4 +98,4 @@ def _usable(held_out: TaskSet, seen: set[str]) -> list[ReadyTask]:
             f"{len(overlap)} of {len(usable)} evaluation prompts also occur in training (the first is task "
             f"{overlap[0]}), so the evaluation may flatter the model."
         )
-    return usable
+    return Usable(usable, len(overlap))
