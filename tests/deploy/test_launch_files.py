@@ -167,6 +167,7 @@ def test_refusals(project, files, words, message):
     assert message in refusal(*mine(*words))
 
 
+@pytest.mark.full
 def test_the_containers_command_trains_and_resumes_on_the_config_maps_files(project, tmp_path):
     files = {
         "one/reward.py": "from helper import size\ndef score(completions):\n    return list(map(size, completions))",

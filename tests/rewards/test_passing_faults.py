@@ -221,6 +221,7 @@ def test_a_reward_whose_subprocess_times_out_is_told_to_catch_that_and_score_it(
         RewardCaller([RewardFunction("runs", reward)], 30).score(support.completions(TASKS[:1], ["x"]))
 
 
+@pytest.mark.full
 def test_a_thread_that_a_reward_leaves_does_not_keep_the_process_and_its_neighbours_come_first(tmp_path):
     for name in ("installed/tools/__init__.py", "installed/shared.py", "mine/tools.py", "mine/shared.py"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

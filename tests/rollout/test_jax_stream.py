@@ -81,6 +81,7 @@ def two_shards(checkpoint):
     return make(checkpoint("llama3"), (2, 1), 8)
 
 
+@pytest.mark.full
 def test_a_batch_that_shrinks_and_grows_again_gives_the_same_tokens(two_shards):
     (model, rollout), requests = two_shards, groups(16)
     together, apart = rollout.sample(requests, SAMPLING), trickled(rollout, Demand(16, 4), requests, 0)

@@ -89,7 +89,7 @@ class Env:
 """
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_so_does_one_whose_episodes_are_out_of_lockstep_and_take_a_random_time(tmp_path):
     (tmp_path / "env.py").write_text(JITTERY)
     run = f"episode.environment={tmp_path}/env.py:Env episode.max_concurrent=9 rollout.max_concurrent=5"

@@ -74,14 +74,18 @@ def objects_under(emulated, prefix):
 
 def test_a_run_in_a_bucket_resumes_and_exports_and_one_that_lost_its_lease_stops(tmp_path, tmp_path_factory, emulated):
     train = ["train", "run.dir=gs://emulated/run", "run.checkpoint_every=1", "train.prompts_per_step=4"]
+    train += ["eval.holdout=4", "eval.samples=8"]
     out = tmp_path_factory.mktemp("export") / "out"
     export = ["export", "gs://emulated/run", str(out)]
     support.run(*train, "train.steps=3", cwd=tmp_path, **emulated)
     (thief := out.with_name("thief.py")).write_text(THIEF)
     lost = ["train", "run.dir=gs://emulated/lost", "train.prompts_per_step=4", f"rewards={thief}:score"]
     later = [[*train, "train.steps=4"], [*export, "--step", "1"], export, [*lost, "train.steps=2"]]
+    later.append(["eval", "gs://emulated/run", "--step", "best"])
     statuses, result = statuses_and_output(later, tmp_path, emulated)
-    assert statuses == [0, 2, 0, 1], result.stderr[-6000:]
+    assert statuses == [0, 2, 0, 1, 0], result.stderr[-6000:]
+    assert "It is shown in gs://emulated/run/report.html" in result.stdout
+    assert objects_under(emulated, "run/eval-completions/").keys() == {f"step-{step}.jsonl" for step in (0, 3, 4)}
     assert "Resuming after step 3" in result.stdout
     assert "gs://emulated/run/report.html" in result.stdout
     assert not any(tmp_path.iterdir())
@@ -96,7 +100,7 @@ def test_a_run_in_a_bucket_resumes_and_exports_and_one_that_lost_its_lease_stops
     assert left[".lock"] == len("another run")
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_a_bucket_keeps_the_completions_the_best_checkpoint_and_what_eval_found(tmp_path, emulated):
     run = "gs://emulated/mix"
     train = ["train", "mix", f"run.dir={run}", "eval.every=1", "run.keep_checkpoints=1", "train.learning_rate=0"]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from bs4 import BeautifulSoup
 
+from tests import support
 from tpu_grpo.config.loading import load_config
 from tpu_grpo.records import Episode, Group, Task, Trajectory
 from tpu_grpo.runs.difficulty import groups_line
@@ -146,7 +147,9 @@ def test_all_text_stays_text(folder):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("text", ["Let me think again. " * 5000, '"\x00\u202e' * 3000], ids=["long", "escaped"])
+@pytest.mark.parametrize(
+    "text", ["Let me think again. " * 5000, support.slow('"\x00\u202e' * 3000)], ids=["long", "escaped"]
+)
 def test_the_page_stays_under_5_mb_after_5000_steps(folder, text):
     rng, steps = np.random.default_rng(0), range(1, 5001)
     keys = ["reward/mean", "length/mean", "length/max", "entropy", "kl", "logprob_gap/mean", "grad_norm", "time/update"]

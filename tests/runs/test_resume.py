@@ -95,6 +95,7 @@ def test_eval_warns_of_a_holdout_that_the_run_trained_on(copy, capsys):
     assert "trained with model.lora (None)" in capsys.readouterr().err
 
 
+@pytest.mark.full
 def test_another_mesh_continues_the_run(whole, copy):
     shutil.rmtree(copy / "checkpoints/4")
     support.run("train", f"run.dir={copy}", "train.steps=4", *SETTINGS, devices=1)

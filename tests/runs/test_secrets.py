@@ -47,6 +47,7 @@ def no_earlier_configs(monkeypatch):
     monkeypatch.setattr(redaction, "_named_variables", set())
 
 
+@pytest.mark.full
 def test_a_run_shows_neither_an_agents_token_nor_a_rewards_key(tmp_path):
     (tmp_path / "mine.py").write_text(CODE)
     settings = (
@@ -177,6 +178,7 @@ def test_named_secrets_reach_the_code_and_no_file_terminal_or_manifest(project, 
     assert "episode.args.repo uses ${env:MADE_UP_C}, but the environment variable" in capsys.readouterr().err
 
 
+@pytest.mark.full
 def test_a_stored_run_goes_on_with_its_own_credential_and_takes_no_new_one(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("mine.py").write_text(f"def f(completions, api_key): return [api_key == {KEY!r}] * len(completions)")

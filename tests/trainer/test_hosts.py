@@ -62,8 +62,8 @@ def assert_two_processes_match_one(tmp_path, *more, killed, devices=4):
         np.testing.assert_allclose(weights[key], expected, atol=1e-4, err_msg=key)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("killed", [False, support.slow(True)])
+@pytest.mark.slow
+@pytest.mark.parametrize("killed", [False, True])
 def test_two_processes_match_one(tmp_path, killed):
     assert_two_processes_match_one(tmp_path, killed=killed)
     assert {path.name: set(path.read_text().split()) for path in tmp_path.glob("scored-*")} == {

@@ -11,6 +11,7 @@ from tpu_grpo import cli
 from tpu_grpo.runs.monitor import Monitor
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "more", ["rl.num_iterations=2 rl.kl_weight=0.01 model.lora.rank=2", "rollout.regex=[a-c]{1,6}"]
 )

@@ -60,7 +60,7 @@ def test_a_killed_mixed_run_with_dynamic_sampling_ends_bit_identical(tmp_path):
         np.testing.assert_equal(support.saved_arrays(killed, step), support.saved_arrays(whole, step))
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_one_source_trains_as_data_path_does(tmp_path):
     words = ["train", "train.steps=3", "eval.holdout=4"]
     assert cli.main([*words, f"run.dir={tmp_path}/path"]) == 0

@@ -16,6 +16,7 @@ from tpu_grpo.system import devices
 from tpu_grpo.system.signals import Stopped
 
 
+@pytest.mark.full
 def test_a_resumed_run_traces_the_chosen_step_with_its_phases(tmp_path):
     settings = f"run.dir={tmp_path} run.tensorboard=false train.prompts_per_step=1 rl.num_generations=2".split()
     GRPOTrainer("quickstart", overrides=[*settings, "train.steps=1"]).train()

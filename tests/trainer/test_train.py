@@ -32,6 +32,7 @@ def test_the_quickstart_learns_and_leaves_a_run_folder(tmp_path):
     assert all(line.startswith("Warning: Step") for line in result.stderr.splitlines()), result.stderr
 
 
+@pytest.mark.full
 def test_nothing_compiles_after_step_2_while_lengths_vary(tmp_path, monkeypatch):
     rows = [{"prompt": "a" * n + "3=", "answer": "aaa"} for n in (1, 9, 30, 4, 17, 2, 25, 60)]
     (tmp_path / "tasks.json").write_text(json.dumps(rows))
@@ -68,7 +69,7 @@ def test_the_weights_are_copied_for_a_reference_only_under_a_kl_weight():
     assert (copies_of_the_weights(0), copies_of_the_weights(0.01)) == (1, 2)
 
 
-@pytest.mark.parametrize("config", ["quickstart", "self-verification"])
+@pytest.mark.parametrize("config", ["quickstart", support.slow("self-verification")])
 def test_a_step_tokenises_each_prompt_once(tmp_path, monkeypatch, config):
     counts, encoded = [], []
     encode, stepped = PromptBuilder.encode_text, Monitor.stepped

@@ -169,7 +169,7 @@ for steps in (1, 2):
 """
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_two_runs_with_stop_strings_in_one_process_are_exact_and_quiet_and_free_their_engines(tmp_path):
     result = python(TWICE % str(tmp_path), XLA_FLAGS=support.QUICK_COMPILE)
     assert result.returncode == 0, result.stderr
